@@ -25,7 +25,7 @@ from benchmarks import report, workloads
 from benchmarks.libraries import DEPTH, TREES, classifier
 from gbdist.backends.cpu.trainer import CpuTrainer
 from gbdist.training import booster
-from gbdist.training.tree_loop import TreeGrower
+from gbdist.training.tree.grower import TreeGrower
 
 STAGES = {
     "binning": ["find_bins", "__init__"],

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import report, workloads
 from benchmarks.libraries import BINS, DEPTH, RATE
 from gbdist import GBDistClassifier
-from gbdist.launch import cost_model
+from gbdist.engines import cost_model
 from tests.emulator import emulated_gpus
 from tests.ranks import run_ranks
 

@@ -75,7 +75,7 @@ def _versions() -> Findings:
 def _cpu() -> Findings:
     # Imported here, where a missing extension is a finding.
     from gbdist.backends.cpu.extension import native
-    from gbdist.launch.cores import thread_count
+    from gbdist.engines.cores import thread_count
 
     yield f"{native.instruction_set()} kernels"
     yield f"a fit uses {thread_count(None)} of {os.cpu_count()} cores"

@@ -17,8 +17,8 @@ BELOW = {
     "backends": {"model", "data", "distributed", "gpu"},
 }
 BELOW["training"] = {"backends"} | BELOW["backends"]
-BELOW["launch"] = {"training"} | BELOW["training"]
-BELOW["estimators"] = {"launch"} | BELOW["launch"]
+BELOW["engines"] = {"training"} | BELOW["training"]
+BELOW["estimators"] = {"engines"} | BELOW["engines"]
 
 PARTS = {path.stem for path in (ROOT / "gbdist").iterdir()}
 OPTIONAL = {"cupy", "dask", "distributed", "matplotlib", "mpi4py", "onnx", "torch"}

@@ -13,7 +13,7 @@ import pytest
 from gbdist.backends import open_backend
 from gbdist.backends.cpu.extension import native
 from gbdist.data.encoding import to_matrix
-from gbdist.training.binning import SAMPLE_ROWS
+from gbdist.training.binning.edges import SAMPLE_ROWS
 from tests.checkout import run
 from tests.ranks import run_ranks
 from tests.reference import ReferenceBackend
@@ -55,13 +55,13 @@ class WithTinyBudget:
 
 
 def backend(opener):
-    return mock.patch("gbdist.training.fit.open_backend", opener)
+    return mock.patch("gbdist.training.worker.open_backend", opener)
 
 
 @contextlib.contextmanager
 def tiny_budget():
     """Steps of one task, and for best-first growth no histogram kept."""
-    with backend(WithTinyBudget), mock.patch("gbdist.training.schedule._BEST_FIRST_BYTES", 1):
+    with backend(WithTinyBudget), mock.patch("gbdist.training.tree.schedule._BEST_FIRST_BYTES", 1):
         yield
 
 

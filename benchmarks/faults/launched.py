@@ -150,7 +150,7 @@ class Dask(_Launched):
 
 def _warm_up() -> Any:
     def warm_up() -> int:
-        import gbdist.launch.dask.worker  # noqa: F401
+        import gbdist.engines.dask.worker  # noqa: F401
 
         return os.getpid()
 

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from gbdist import launch
+from gbdist import engines
 from gbdist.backends import open_backend
 from gbdist.backends.cpu.links import apply_link
 from gbdist.backends.protocol import Backend, Floats
@@ -23,16 +23,16 @@ from gbdist.data.shard import Part, Shard
 from gbdist.data.vectors import check_margins, read_margins
 from gbdist.distributed import Communicator
 from gbdist.distributed.timeouts import Timeout
+from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
 from gbdist.estimators.eval_sets import eval_parts
-from gbdist.estimators.foreign import explaining_unknown_names, refuse_unknown
-from gbdist.estimators.validation import make_job
+from gbdist.estimators.parameter_checks import make_job
 from gbdist.model import file, inspection
 from gbdist.model.model import History, Model, Task
 from gbdist.training.agreement import shared_errors
 from gbdist.training.group import Group
 from gbdist.training.progress import Callback
 
-_SETTINGS = tuple(field.name for field in fields(launch.Settings))
+_SETTINGS = tuple(field.name for field in fields(engines.Settings))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -155,9 +155,9 @@ class GBDistEstimator(BaseEstimator):
             # By field, since the constructor of a user's subclass may take other parameters.
             given = {field.name: getattr(self, field.name) for field in fields(self)}
             job = make_job(self._task, given, vars(self).get("model_"))
-            settings = launch.Settings(**{name: given[name] for name in _SETTINGS})
+            settings = engines.Settings(**{name: given[name] for name in _SETTINGS})
             shard = Shard((train,), eval_parts(*evals))
-        model = launch.fit(job, shard, settings, comm)
+        model = engines.fit(job, shard, settings, comm)
         return self._keep_later(model) if isawaitable(model) else self._keep(model)
 
     def _keep(self, model: Model) -> Self:
@@ -299,8 +299,8 @@ class GBDistEstimator(BaseEstimator):
             Node numbers, as in `tree_table`. Tree ``t`` adds to output ``t % n_outputs``.
         """
         model = self._fitted()
-        if launch.is_lazy(X):
-            return launch.map_rows(self.apply, X)
+        if engines.is_lazy(X):
+            return engines.map_rows(self.apply, X)
         matrix = to_matrix(X, model.schema, type(self).__name__)
         with self._backend(X, matrix) as backend:
             return backend.apply(model.best_forest, matrix)
@@ -319,8 +319,8 @@ class GBDistEstimator(BaseEstimator):
             The last column is the bias. A row sums to ``predict(X, output_margin=True)``.
         """
         model = self._fitted()
-        if launch.is_lazy(X):
-            return launch.map_rows(self.shap_values, X)
+        if engines.is_lazy(X):
+            return engines.map_rows(self.shap_values, X)
         matrix = to_matrix(X, model.schema, type(self).__name__)
         with self._backend(X, matrix) as backend:
             values = backend.shap_values(model.best_forest, matrix)
@@ -337,9 +337,9 @@ class GBDistEstimator(BaseEstimator):
 
     def _score(self, finish: Callable[[Floats], Any], X: Any, base_margin: Any = None) -> Any:
         model = self._fitted()
-        if launch.is_lazy(X):
+        if engines.is_lazy(X):
             aligned = () if base_margin is None else (base_margin,)
-            return launch.map_rows(partial(self._score, finish), X, *aligned)
+            return engines.map_rows(partial(self._score, finish), X, *aligned)
         matrix = to_matrix(X, model.schema, type(self).__name__)
         margins = self._margins(base_margin, matrix)
         with self._backend(X, matrix) as backend:
@@ -347,7 +347,7 @@ class GBDistEstimator(BaseEstimator):
 
     def _stages(self, finish: Callable[[Floats], Any], X: Any, base_margin: Any) -> Iterator[Any]:
         model = self._fitted()
-        if launch.is_lazy(X):
+        if engines.is_lazy(X):
             raise TypeError("Staged predictions need X in memory. Pass X.compute().")
         matrix = to_matrix(X, model.schema, type(self).__name__)
 
@@ -367,5 +367,5 @@ class GBDistEstimator(BaseEstimator):
 
     def _backend(self, X: Any, matrix: Matrix) -> closing[Backend]:
         # One row needs one thread, and counting the cores would take longer than the row.
-        n_threads = 1 if matrix.shape[0] == 1 else launch.thread_count(self.n_jobs)
-        return closing(open_backend(launch.prediction_device(self.device, X), n_threads))
+        n_threads = 1 if matrix.shape[0] == 1 else engines.thread_count(self.n_jobs)
+        return closing(open_backend(engines.prediction_device(self.device, X), n_threads))

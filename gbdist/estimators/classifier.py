@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin
 from gbdist.backends.cpu.links import apply_link
 from gbdist.backends.protocol import Floats
 from gbdist.estimators.base import GBDistEstimator
-from gbdist.estimators.publishing import published
+from gbdist.estimators.docstrings import published
 
 
 @published

@@ -9,10 +9,10 @@ import numpy as np
 from gbdist.data.shard import Part
 from gbdist.data.vectors import check_weights, finite_numbers, read_identifiers, read_vector
 from gbdist.distributed import Communicator
+from gbdist.estimators.aliases import explaining_unknown_names
 from gbdist.estimators.base import GBDistEstimator
-from gbdist.estimators.foreign import explaining_unknown_names
-from gbdist.estimators.publishing import published
-from gbdist.training.order_metrics import discounted_gains
+from gbdist.estimators.docstrings import published
+from gbdist.training.metrics.order import discounted_gains
 
 
 @published

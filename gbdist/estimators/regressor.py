@@ -9,7 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_pinball_score
 
 from gbdist.estimators.base import GBDistEstimator
-from gbdist.estimators.publishing import published
+from gbdist.estimators.docstrings import published
 
 
 @published

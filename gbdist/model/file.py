@@ -10,7 +10,7 @@ from gbdist.data.schema import Level, Schema
 from gbdist.model.container import Contents, FileFormat, FilePath, write_atomically
 from gbdist.model.forest import NODE, Forest
 from gbdist.model.model import History, Link, Model, Task
-from gbdist.model.validation import MAX_FEATURES, check_forest, require
+from gbdist.model.tree_checks import MAX_FEATURES, check_forest, require
 
 MODEL_FORMAT = FileFormat("model", b"GBDISTMD", 1)
 

@@ -7,18 +7,18 @@ from gbdist.backends.records import RUN
 from gbdist.data.dataset import Dataset
 from gbdist.data.schema import Schema
 from gbdist.model.forest import Forest
-from gbdist.training import rules
-from gbdist.training.binning import find_bins
-from gbdist.training.columns import Columns, encoded_levels, level_codes, partitioned_levels
+from gbdist.training.binning.columns import Columns, encoded_levels, level_codes, partitioned_levels
+from gbdist.training.binning.edges import find_bins
+from gbdist.training.binning.replay import training_scores
+from gbdist.training.binning.target_statistics import Bytes, Encoder
 from gbdist.training.group import Group
-from gbdist.training.objectives import Objective, call_objective
-from gbdist.training.parameters import Parameters
-from gbdist.training.queries import QueryLayout
-from gbdist.training.refit import LEAF_BITS, set_leaf_values
-from gbdist.training.replay import training_scores
-from gbdist.training.schedule import plan_schedule
-from gbdist.training.target_statistics import Bytes, Encoder
-from gbdist.training.tree_loop import TreeGrower
+from gbdist.training.objectives.base import Objective, call_objective
+from gbdist.training.objectives.queries import QueryLayout
+from gbdist.training.objectives.refit import LEAF_BITS, set_leaf_values
+from gbdist.training.params import Parameters
+from gbdist.training.tree import rules
+from gbdist.training.tree.grower import TreeGrower
+from gbdist.training.tree.schedule import plan_schedule
 from gbdist.training.weights import Weights
 
 

@@ -9,14 +9,14 @@ from gbdist.backends.protocol import Backend
 from gbdist.data.dataset import Dataset
 from gbdist.data.schema import Schema
 from gbdist.model.forest import Forest
-from gbdist.training.assembly import ForestBuilder
 from gbdist.training.booster import Booster
 from gbdist.training.diagnosis import why_nothing_was_learnt
 from gbdist.training.group import Group
-from gbdist.training.objectives import Objective, base_score, objective_of
-from gbdist.training.parameters import Parameters
+from gbdist.training.metrics.evaluation import Validation
+from gbdist.training.objectives.base import Objective, base_score, objective_of
+from gbdist.training.params import Parameters
 from gbdist.training.progress import Callback, Observer, Progress, RoundState
-from gbdist.training.validation import Validation
+from gbdist.training.tree.forest_builder import ForestBuilder
 from gbdist.training.weights import Weights
 
 

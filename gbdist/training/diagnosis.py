@@ -6,10 +6,10 @@ import numpy as np
 
 from gbdist.data.dataset import Dataset
 from gbdist.model.forest import Forest
-from gbdist.training.columns import Columns
+from gbdist.training.binning.columns import Columns
 from gbdist.training.group import Group
-from gbdist.training.objectives import objective_of
-from gbdist.training.parameters import Parameters
+from gbdist.training.objectives.base import objective_of
+from gbdist.training.params import Parameters
 
 # Trees that together take less of their Newton steps than this have changed nothing.
 _NEGLIGIBLE = 1e-3

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from gbdist.data.table import Categorical
 from gbdist.model.model import Model, Task
-from gbdist.training.parameters import Parameters
+from gbdist.training.params import Parameters
 from gbdist.training.progress import Callback
 
 # These only say how a fit runs, so ranks and checkpoints may differ in them.

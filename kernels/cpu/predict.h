@@ -11,7 +11,7 @@
 
 namespace gbdist {
 
-// A borrowed forest, which gbdist/model/validation.py would accept.
+// A borrowed forest, which gbdist/model/tree_checks.py would accept.
 struct ForestView {
   const ForestNode* nodes;
   const i64* tree_starts;

@@ -95,5 +95,5 @@ def test_a_fit_does_not_copy_a_float_array():
 
 
 def test_a_worker_loads_neither_scikit_learn_nor_a_frame_library():
-    script = "import sys, gbdist.training.fit, gbdist.launch; print(*sys.modules)"
+    script = "import sys, gbdist.training.worker, gbdist.engines; print(*sys.modules)"
     assert not {"sklearn", "pandas", "narwhals"} & set(run(sys.executable, "-c", script).split())

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor
-from gbdist.estimators import foreign
-from gbdist.training.metrics import METRICS
-from gbdist.training.objectives import OBJECTIVES
+from gbdist.estimators import aliases
+from gbdist.training.metrics.base import METRICS
+from gbdist.training.objectives.base import OBJECTIVES
 from tests.estimators.problems import classification, fingerprint, regression
 
 X, Y = regression(40)
@@ -50,10 +50,10 @@ def test_a_foreign_argument_of_fit_gets_ours():
 def test_the_advice_names_only_what_exists():
     ours = {name for kind in KINDS for name in kind().get_params()}
     ours |= set(GBDistRanker.fit.__wrapped__.__annotations__)
-    assert set(foreign.PARAMETERS.values()) <= ours and not ours & set(foreign.PARAMETERS)
-    assert set(foreign.OBJECTIVES.values()) <= set(OBJECTIVES)
-    assert set(foreign.METRICS.values()) <= set(METRICS)
-    assert not set(foreign.METRICS) & set(METRICS)
+    assert set(aliases.PARAMETERS.values()) <= ours and not ours & set(aliases.PARAMETERS)
+    assert set(aliases.OBJECTIVES.values()) <= set(OBJECTIVES)
+    assert set(aliases.METRICS.values()) <= set(METRICS)
+    assert not set(aliases.METRICS) & set(METRICS)
 
 
 BAD = {

@@ -205,15 +205,15 @@ def test_a_fault_on_one_rank_is_named_on_all_and_the_group_lives_on(change, word
 
 
 def test_ranks_of_different_versions_are_refused(monkeypatch):
-    from gbdist.training import fit
+    from gbdist.training import worker
 
-    def facts(job, shard, original=fit._facts):
+    def facts(job, shard, original=worker._facts):
         older = {"the gbdist version": "0.0.1"} if len(shard.train[0].y) == 3 else {}
         return original(job, shard) | older
 
-    monkeypatch.setattr(fit, "_facts", facts)
+    monkeypatch.setattr(worker, "_facts", facts)
     errors = errors_on_ranks(REGRESSOR, shards(7, X=FRAME, y=LABELS))
-    assert_all_raise(errors, f"version is '{fit.__version__}' on rank 0 and '0.0.1' on rank 1")
+    assert_all_raise(errors, f"version is '{worker.__version__}' on rank 0 and '0.0.1' on rank 1")
 
 
 def test_ranks_may_differ_in_how_they_run_and_in_spelling():

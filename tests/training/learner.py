@@ -11,7 +11,7 @@ from gbdist.data.dataset import Dataset
 from gbdist.data.schema import Schema
 from gbdist.training.boosting import boost
 from gbdist.training.group import Group
-from gbdist.training.parameters import Parameters
+from gbdist.training.params import Parameters
 from tests.ranks import run_ranks
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gbdist.model.forest import Forest
-from gbdist.training import assembly
 from gbdist.training.group import Group
+from gbdist.training.tree import forest_builder
 from tests.training.learner import SETTINGS, Rows, assert_same, fit, leaves, predict, problem
 
 RANDOM = {"subsample": 0.5, "colsample_bytree": 0.8, "colsample_bynode": 0.8}
@@ -139,7 +139,7 @@ def test_trees_are_breadth_first_and_count_all_rows(growth, monkeypatch):
         np.testing.assert_array_equal(left, np.arange(1, len(nodes), 2))
         np.testing.assert_array_equal(counts[is_inner], counts[left] + counts[left + 1])
         np.testing.assert_array_equal(counts * ~is_inner, np.bincount(reached))
-    monkeypatch.setattr(assembly, "_BATCH_NODES", 20)
+    monkeypatch.setattr(forest_builder, "_BATCH_NODES", 20)
     assert_same(fit(rows, subsample=0.7, **growth), fitted)
 
 

@@ -9,7 +9,7 @@ import pytest
 from gbdist.backends import open_backend
 from gbdist.backends.records import LOSS, LossKind, record
 from gbdist.training.group import Group
-from gbdist.training.tree_loop import TreeGrower
+from gbdist.training.tree.grower import TreeGrower
 from tests.backends.cuda.problems import assert_same_trees, depthwise, draws_for, problem, shard
 from tests.ranks import run_ranks, uneven_shards
 from tests.reference import ReferenceBackend

@@ -10,10 +10,10 @@ from gbdist import gpu
 from gbdist.backends import open_backend
 from gbdist.backends.cuda import edges
 from gbdist.data.matrix import DeviceMatrix
-from gbdist.training import binning
+from gbdist.training.binning import edges as binning
 from tests.emulator.arrays import foreign
+from tests.training.binning.test_edges import assert_same, bins_of, mixed_columns
 from tests.training.learner import Rows, on_ranks
-from tests.training.test_binning import assert_same, bins_of, mixed_columns
 
 pytestmark = pytest.mark.usefixtures("gpus")
 

@@ -1,0 +1,134 @@
+"""Which rows of which partitions each worker trains on.
+
+A partition of X stays where it is. Labels, weights and the like are small, may be partitioned
+otherwise, and come to it.
+"""
+
+import copy
+import sys
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from gbdist.data import scratch
+from gbdist.data.encoding import encode
+from gbdist.data.schema import Schema
+from gbdist.data.table import Categorical
+from gbdist.training.worker import Part, Shard
+
+# The fields of a `Part`, and the user's names for them.
+FIELDS = {"X": "X", "y": "y", "weights": "sample_weight", "margins": "base_margin", "qid": "qid"}
+
+Key = Any
+# For the training set and then each eval set, the keys of each field's partitions, in order.
+Layout = list[dict[str, list[Key]]]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive rows that lie within one partition of every field."""
+
+    dataset: int  # 0 for the training set.
+    position: int
+    n_rows: int
+    sources: dict[str, tuple[Key, int]]  # For each field, the partition and the first row in it.
+
+
+def in_whole_rows(collection: Any) -> Any:
+    """The collection with no chunk boundary between columns."""
+    if isinstance(collection, da.Array) and any(len(axis) > 1 for axis in collection.chunks[1:]):
+        return collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
+    return collection
+
+
+def cut_pieces(layout: Layout, lengths: Mapping[Key, int]) -> list[Piece]:
+    pieces = []
+    for dataset, fields in enumerate(layout):
+        bounds = {f: [0, *accumulate(lengths[key] for key in keys)] for f, keys in fields.items()}
+        for field, ends in bounds.items():
+            if ends[-1] != bounds["X"][-1]:
+                where = f"In eval_set[{dataset - 1}]: " if dataset else ""
+                raise ValueError(
+                    f"{where}X has {bounds['X'][-1]} rows, but {FIELDS[field]} has {ends[-1]}."
+                )
+        for start, stop in pairwise(sorted(set().union(*bounds.values()))):
+            places = {field: bisect_right(ends, start) - 1 for field, ends in bounds.items()}
+            sources = {f: (fields[f][at], start - bounds[f][at]) for f, at in places.items()}
+            pieces.append(Piece(dataset, start, stop - start, sources))
+    return pieces
+
+
+def assign(
+    pieces: Sequence[Piece], holders: Mapping[Key, Sequence[str]], limit: int | None
+) -> dict[str, list[Piece]]:
+    """The pieces of each worker that gets any, in rank order. Only `limit` makes X move."""
+    held: Counter[str] = Counter()
+    for piece in pieces:
+        held.update(dict.fromkeys(holders[piece.sources["X"][0]], piece.n_rows))
+    chosen = {worker for worker, _ in held.most_common(limit)}
+    shares: dict[str, list[Piece]] = {}
+    load: Counter[str] = Counter()
+    owners: dict[Key, str] = {}
+    for piece in pieces:
+        key = piece.sources["X"][0]
+        if key not in owners:
+            candidates = chosen.intersection(holders[key]) or chosen
+            owners[key] = min(sorted(candidates), key=load.__getitem__)
+        shares.setdefault(owners[key], []).append(piece)
+        load[owners[key]] += piece.n_rows
+    return shares
+
+
+def keys_of(pieces: Sequence[Piece]) -> list[Key]:
+    return list({key: None for piece in pieces for key, _ in piece.sources.values()})
+
+
+def make_parts(
+    pieces: Sequence[Piece], n_datasets: int, partitions: Mapping[Key, Any]
+) -> list[list[Part]]:
+    """The parts of the training set, and of each eval set."""
+    datasets: list[list[Part]] = [[] for _ in range(n_datasets)]
+    for piece in pieces:
+        fields = {
+            field: _rows(partitions[key], start, piece.n_rows)
+            for field, (key, start) in piece.sources.items()
+        }
+        datasets[piece.dataset].append(Part(**{"y": None, **fields}, position=piece.position))
+    return datasets
+
+
+def take_over(datasets: list[list[Part]], categorical: Categorical) -> Shard:
+    """Move the parts into memory of the fit's own, letting go of each partition in turn."""
+    for parts in datasets:
+        # The fit finds a fault in the input again, and raises it on every rank.
+        with suppress(ValueError, TypeError):
+            for index in range(len(parts)):
+                parts[index] = _in_scratch(parts[index].read(categorical))
+                if pyarrow := sys.modules.get("pyarrow"):
+                    pyarrow.default_memory_pool().release_unused()
+    train, *evals = map(tuple, datasets)
+    return Shard(train, tuple(evals))
+
+
+def _in_scratch(part: Part) -> Part:
+    table = part.X
+    if not isinstance(table.data, np.ndarray | dict):
+        return part
+    numbers = encode([replace(table, categories={})], Schema(table.n_columns))
+    assert isinstance(numbers, np.ndarray)
+    # A column may be a view that would keep its whole frame alive.
+    columns = {name: copy.copy(getattr(part, name)) for name in FIELDS if name != "X"}
+    return replace(part, X=replace(table, data=scratch.copy(numbers)), **columns)
+
+
+def _rows(partition: Any, start: int, count: int) -> Any:
+    if count == partition.shape[0]:
+        return partition
+    return getattr(partition, "iloc", partition)[start : start + count]

@@ -1,0 +1,78 @@
+"""Which device each worker gets. A GPU is its index, and the CPU is None."""
+
+from dataclasses import replace
+from typing import Any
+
+from gbdist import gpu
+from gbdist.data.matrix import DeviceMatrix
+from gbdist.distributed import Communicator
+from gbdist.engines.cost_model import TYPICAL, Workload, best_worker_count
+from gbdist.engines.settings import Settings, named_gpus
+
+Devices = tuple[int | None, ...]
+
+_USABLE_SHARE = 0.8  # Of a GPU's memory; the rest is for histograms, NCCL and the context.
+_ROWS_WORTH_A_GPU = 100_000  # Fewer are predicted on the CPU before they would have been uploaded.
+
+
+def place_workers(settings: Settings, X: Any, work: Workload) -> Devices:
+    """The device of each worker on this machine."""
+    count = None if settings.n_workers is None else int(settings.n_workers)
+    if gpus := named_gpus(settings.device):
+        gpu.require_devices(gpus)
+        return gpus
+    if settings.device == "cuda":
+        gpu.require_devices(range(count or 1))
+    visible = 0 if settings.device == "cpu" else gpu.device_count()
+    if visible < (count or 1):
+        return (None,) * (count or 1)
+    home = _home_of(X)
+    if count is None:
+        # Rows that are already on one GPU fit there, and spreading them would be a copy.
+        count = 1 if visible == 1 or home is not None else _busy_gpus(work, visible)
+    return tuple(((home or 0) + offset) % visible for offset in range(count))
+
+
+def device_in(comm: Communicator, settings: Settings) -> int | None:
+    """The device of a rank that the user started: its communicator's."""
+    if settings.n_workers not in (None, comm.world_size):
+        raise ValueError(
+            f"n_workers={settings.n_workers} contradicts comm, which has {comm.world_size} ranks. "
+            "Leave n_workers out when you pass comm."
+        )
+    if comm.device is None:
+        agrees = settings.device in ("auto", "cpu")
+    else:
+        agrees = settings.device in ("auto", "cuda") or named_gpus(settings.device) == (
+            comm.device,
+        )
+    if not agrees:
+        where = "the CPU" if comm.device is None else f"cuda:{comm.device}"
+        raise ValueError(
+            f"device={settings.device!r} contradicts comm: this {comm.backend!r} communicator "
+            f"trains on {where}. Leave device out; for GPUs, use init_process_group('nccl', ...)."
+        )
+    return comm.device
+
+
+def prediction_device(device: Any, X: Any) -> int | None:
+    """Where to predict. Results are the same anywhere, so a model outlives its machine's GPUs."""
+    gpus = named_gpus(device)
+    if isinstance(X, DeviceMatrix) or gpu.is_device_array(X):
+        return _home_of(X) or 0
+    if device == "cpu" or (device == "auto" and getattr(X, "shape", [0])[0] < _ROWS_WORTH_A_GPU):
+        return None
+    wanted = gpus[0] if gpus else 0
+    return wanted if wanted < gpu.device_count() else None
+
+
+def _home_of(X: Any) -> int | None:
+    array = X.array if isinstance(X, DeviceMatrix) else X
+    device = gpu.device_of(array) if gpu.is_device_array(array) else None
+    return None if device is None else device.index
+
+
+def _busy_gpus(work: Workload, visible: int) -> int:
+    memory = min(gpu.Device(index).properties.total_memory for index in range(visible))
+    hardware = replace(TYPICAL, usable_memory=_USABLE_SHARE * memory, gpus_per_machine=visible)
+    return best_worker_count(work, visible, hardware)

@@ -1,0 +1,1 @@
+"""Bin edges, and the columns that trees are grown on."""

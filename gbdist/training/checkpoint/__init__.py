@@ -1,0 +1,1 @@
+"""Saving the rounds of a fit, and resuming from them."""

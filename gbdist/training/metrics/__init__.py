@@ -1,0 +1,1 @@
+"""Metrics on eval sets, and early stopping."""

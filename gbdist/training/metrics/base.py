@@ -1,0 +1,280 @@
+"""Metrics by scikit-learn's definitions, on the rows of all ranks together.
+
+A metric gives a few integers on each rank, and reads its value from their sum. So all metrics of a
+round share one all-reduce, and every rank gets the same bits.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from gbdist.backends.cpu.arithmetic import exact_limbs
+from gbdist.backends.cpu.links import apply_link
+from gbdist.backends.protocol import Evaluator, Floats, Integers
+from gbdist.backends.records import LINKS, METRIC, MetricKind, record
+from gbdist.data.dataset import Dataset
+from gbdist.training.exact_sums import carried, exact_sum, value_of
+from gbdist.training.group import Group
+from gbdist.training.metrics import order
+from gbdist.training.objectives.base import Objective, objective_of
+from gbdist.training.objectives.queries import QueryLayout
+from gbdist.training.params import MetricFunction, Parameters
+from gbdist.training.weights import Weights
+
+_MEANS = {
+    "rmse": MetricKind.SQUARED,
+    "mae": MetricKind.ABSOLUTE,
+    "pinball": MetricKind.PINBALL,
+    "huber": MetricKind.HUBER,
+    "poisson_deviance": MetricKind.DEVIANCE,
+    "gamma_deviance": MetricKind.DEVIANCE,
+    "tweedie_deviance": MetricKind.DEVIANCE,
+    "log_loss": MetricKind.LOG_LOSS,
+    "error": MetricKind.ERROR,
+}
+_CURVES = {"auc": order.roc_area, "average_precision": order.average_precision}
+_OF_CLASSES = ("log_loss", "error", *_CURVES)
+_OF_VALUES = tuple(name for name in _MEANS if name not in _OF_CLASSES)
+_NDCG = re.compile(r"ndcg(?:@([1-9][0-9]*))?")
+METRICS = (*_MEANS, *_CURVES, "ndcg", "ndcg@k")
+
+
+def metric_name(metric: str | MetricFunction) -> str:
+    if isinstance(metric, str):
+        return metric
+    function = metric.func if isinstance(metric, partial) else metric
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def check_metrics(parameters: Parameters, *, ranking: bool = False) -> None:
+    """Raise ValueError unless each of the metrics suits the objective."""
+    ranking = ranking or parameters.objective == "lambdarank"
+    suitable = _suitable_metrics(objective_of(parameters), ranking)
+    for metric in parameters.metrics or ():
+        if isinstance(metric, str) and not (
+            _NDCG.fullmatch(metric) if ranking else metric in suitable
+        ):
+            raise ValueError(
+                f"With this objective, eval_metric must be a callable or one of "
+                f"{', '.join(map(repr, suitable))}; got {metric!r}."
+            )
+    names = [metric_name(metric) for metric in parameters.metrics or ()]
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"Each eval_metric needs a name of its own; got {names}. A callable's is its __name__."
+        )
+
+
+def _suitable_metrics(objective: Objective, ranking: bool) -> tuple[str, ...]:
+    if ranking:
+        return "ndcg", "ndcg@k"
+    by_link = {
+        "sigmoid": (*_OF_CLASSES, "rmse", "mae"),
+        "softmax": _OF_CLASSES,
+        "sorted": ("pinball",),
+    }
+    return by_link.get(objective.link, _OF_VALUES)
+
+
+def _collective_property(compute: Callable[[Any], Any]) -> Any:
+    """A cached property that may wait for other ranks. Python 3.11's `cached_property` holds one
+    lock for all instances, on which ranks that are threads would deadlock."""
+
+    def get(self: Any) -> Any:
+        if compute.__name__ not in vars(self):
+            vars(self)[compute.__name__] = compute(self)
+        return vars(self)[compute.__name__]
+
+    return property(get)
+
+
+class EvalRows:
+    """This rank's rows of one eval set, and the views of them that metrics share.
+
+    Its properties use the group, so all ranks must ask for them alike.
+    """
+
+    def __init__(
+        self, name: str, data: Dataset, weights: Weights, evaluator: Evaluator, group: Group
+    ) -> None:
+        self.name = name
+        self.data = data
+        self.weights = weights
+        self.evaluator = evaluator
+        self.group = group
+
+    @_collective_property
+    def layout(self) -> QueryLayout:
+        return QueryLayout(self.data, self.group)
+
+    @_collective_property
+    def _global_order(self) -> Integers | slice:
+        positions = self.group.concatenate(self.data.global_rows())
+        return slice(None) if (positions[1:] > positions[:-1]).all() else np.argsort(positions)
+
+    def pool(self, values: Floats) -> Floats:
+        """All ranks' (rows,) or (rows, outputs) values, in global row order."""
+        pooled = self.group.concatenate(values).reshape(-1, *values.shape[1:])
+        return pooled[self._global_order]
+
+    @_collective_property
+    def pooled_labels(self) -> Floats:
+        return _read_only(self.pool(self.data.labels))
+
+    @_collective_property
+    def pooled_weights(self) -> Floats | None:
+        return None if self.data.weights is None else _read_only(self.pool(self.data.weights))
+
+
+def _read_only(array: Floats) -> Floats:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+class Metric(Protocol):
+    greater_is_better: bool
+
+    def local_terms(self) -> Integers:
+        """This rank's share, of a length that all ranks agree on."""
+
+    def value(self, summed_terms: Integers) -> float: ...
+
+
+class _Mean:
+    """A weighted mean of one term for each row, which the backend adds up."""
+
+    greater_is_better = False
+
+    def __init__(self, name: str, rows: EvalRows, parameters: Parameters, objective: Objective):
+        parameter = {
+            "huber": parameters.huber_delta,
+            "poisson_deviance": 1.0,
+            "gamma_deviance": 2.0,
+            "tweedie_deviance": parameters.tweedie_power,
+        }.get(name, 0.0)
+        if _MEANS[name] == MetricKind.DEVIANCE:
+            _check_deviance_labels(name, parameter, rows)
+        self._rows = rows
+        self._root = name == "rmse"
+        self._record = record(
+            METRIC,
+            parameter=parameter,
+            kind=_MEANS[name],
+            link=LINKS[objective.link],
+            n_outputs=objective.n_outputs,
+        )
+        named_one = len(parameters.quantiles) == objective.n_outputs
+        self._quantiles = np.array(parameters.quantiles) if named_one else objective.quantiles
+
+    def local_terms(self) -> Integers:
+        return carried(self._rows.evaluator.sum_metric(self._record, self._quantiles))
+
+    def value(self, summed_terms: Integers) -> float:
+        mean = float(value_of(summed_terms) / self._rows.weights.total)
+        return math.sqrt(mean) if self._root else mean
+
+
+def _check_deviance_labels(name: str, power: float, rows: EvalRows) -> None:
+    least = rows.group.allreduce(np.array([rows.data.labels.min(initial=math.inf)]), "min")[0]
+    if least < 0 or (least == 0 and power >= 2):
+        raise ValueError(
+            f"The metric {name!r} is not defined for the label {least} in {rows.name}. "
+            "Choose another eval_metric, such as 'rmse'."
+        )
+
+
+class _Ndcg:
+    """The mean over queries. One that is divided counts on the rank that has its first row."""
+
+    greater_is_better = True
+
+    def __init__(self, depth: int | None, rows: EvalRows) -> None:
+        layout = rows.layout
+        self._rows = rows
+        self._gains = layout.gains(rows.data.labels, depth)
+        self._discounts = layout.member_discounts(depth)
+        self._queries = layout.member_queries()
+        self._weights = (layout.members[layout.starts[:-1]] < layout.n_rows).astype(np.float64)
+        if rows.weights.values is not None:
+            totals = np.bincount(self._queries, layout.of_members(rows.weights.values))
+            self._weights *= totals / np.diff(layout.starts)
+        self._total: Fraction = exact_sum(self._weights, rows.group)
+
+    def local_terms(self) -> Integers:
+        scores = self._rows.layout.of_members(self._rows.evaluator.scores()[0])
+        each = order.discounted_gains(scores, self._gains, self._discounts, self._queries)
+        return carried(exact_limbs(each * self._weights))
+
+    def value(self, summed_terms: Integers) -> float:
+        return float(value_of(summed_terms) / self._total)
+
+
+class _Pooled:
+    """A function of all rows' predictions. Rank 0 alone runs it, so that ranks can't disagree."""
+
+    def __init__(
+        self,
+        function: Callable[[Floats], float],
+        greater_is_better: bool,
+        rows: EvalRows,
+        objective: Objective,
+    ) -> None:
+        self.greater_is_better = greater_is_better
+        self._function = function
+        self._rows = rows
+        self._link = objective.link
+
+    def local_terms(self) -> Integers:
+        local = apply_link(self._link, self._rows.evaluator.scores())
+        predictions = self._rows.pool(local[0] if len(local) == 1 else local.T)
+        result = self._function(predictions) if self._rows.group.rank == 0 else 0.0
+        return np.array([result]).view(np.int64)
+
+    def value(self, summed_terms: Integers) -> float:
+        return float(summed_terms.view(np.float64)[0])
+
+
+def _users_function(metric: MetricFunction, rows: EvalRows) -> Callable[[Floats], float]:
+    labels, weights = rows.pooled_labels, rows.pooled_weights
+    options = {} if weights is None else {"sample_weight": weights}
+
+    def evaluate(predictions: Floats) -> float:
+        result = metric(labels, predictions, **options)
+        try:
+            return float(result)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"The eval_metric {metric_name(metric)!r} must return one number; "
+                f"got {type(result).__name__}."
+            ) from None
+
+    return evaluate
+
+
+def _curve_area(name: str, rows: EvalRows) -> Callable[[Floats], float]:
+    labels = rows.pooled_labels
+    if labels.min() == labels.max():
+        raise ValueError(
+            f"The metric {name!r} needs two classes, but {rows.name} holds one. "
+            "Use a larger eval set, or eval_metric='log_loss'."
+        )
+    return order.OneAgainstRest(_CURVES[name], labels, rows.pooled_weights)
+
+
+def make_metric(
+    metric: str | MetricFunction, rows: EvalRows, parameters: Parameters, objective: Objective
+) -> Metric:
+    if not isinstance(metric, str):
+        greater_is_better = bool(getattr(metric, "greater_is_better", False))
+        return _Pooled(_users_function(metric, rows), greater_is_better, rows, objective)
+    if metric in _CURVES:
+        return _Pooled(_curve_area(metric, rows), True, rows, objective)
+    if ndcg := _NDCG.fullmatch(metric):
+        return _Ndcg(int(ndcg[1]) if ndcg[1] else None, rows)
+    return _Mean(metric, rows, parameters, objective)

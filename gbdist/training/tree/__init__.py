@@ -1,0 +1,1 @@
+"""Growing one tree, on any device and in any group."""

@@ -1,0 +1,143 @@
+"""From the trees that a backend grows to a Forest, whose bytes depend on no backend."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gbdist.backends.protocol import Floats, GrownTree, Integers
+from gbdist.model.forest import NODE, Forest
+from gbdist.training.binning.columns import Columns
+from gbdist.training.group import Group
+
+# Converting costs much the same for one tree as for this many nodes.
+_BATCH_NODES = 1 << 13
+
+
+@dataclass(frozen=True, eq=False)
+class _Batch:
+    nodes: np.ndarray
+    sizes: Integers
+    sets: list[bytes]  # Of the category splits, in order.
+
+    @classmethod
+    def of(cls, forest: Forest) -> Self:
+        return cls(forest.nodes, np.diff(forest.tree_starts), category_sets(forest))
+
+
+def category_sets(forest: Forest) -> list[bytes]:
+    """The words of each category split's set. Those that the forest shares are one object."""
+    splits = forest.nodes[forest.nodes["category_count"] > 0]
+    ends = splits["category_start"] + (splits["category_count"] + 31) // 32
+    spans = list(zip(splits["category_start"].tolist(), ends.tolist(), strict=True))
+    words = {span: forest.category_bits[slice(*span)].tobytes() for span in set(spans)}
+    return [words[span] for span in spans]
+
+
+def with_sets(base_score: Floats, nodes: np.ndarray, sizes: Integers, sets: list[bytes]) -> Forest:
+    """A forest that owns these nodes. Equal sets are stored once: one may have a million bits."""
+    starts, n_words = {}, 0
+    for words in dict.fromkeys(sets):
+        starts[words] = n_words
+        n_words += len(words) // 4
+    nodes["category_start"][nodes["category_count"] > 0] = [starts[words] for words in sets]
+    bits = np.frombuffer(bytearray().join(starts), np.uint32)
+    return Forest(base_score, nodes, np.concatenate([[0], np.cumsum(sizes)]), bits)
+
+
+class ForestBuilder:
+    """Collects a fit's trees, and converts them only when they are needed or have piled up."""
+
+    def __init__(self, start: Forest, columns: Columns, group: Group) -> None:
+        self._base_score = start.base_score
+        self._columns = columns
+        self._group = group
+        self._n_rounds = start.n_rounds
+        self._batches = [_Batch.of(start)]
+        self._counted = 1  # The later batches count this rank's rows only.
+        self._waiting: list[GrownTree] = []
+        self._waiting_nodes = 0
+
+    def add_round(self, trees: list[GrownTree]) -> None:
+        if self._waiting_nodes >= _BATCH_NODES:
+            self._convert()
+        self._n_rounds += 1
+        self._waiting += trees
+        self._waiting_nodes += sum(len(tree.nodes) for tree in trees)
+
+    def last_round(self) -> Forest:
+        """For prediction only: its counts may be this rank's."""
+        return self._latest(1)
+
+    def forest(self, since: int) -> Forest:
+        """The rounds from `since` on. Every rank must call it at the same point."""
+        self._convert()
+        if fresh := [batch.nodes["count"] for batch in self._batches[self._counted :]]:
+            totals = self._group.allreduce(np.concatenate(fresh))
+            for counts in fresh:
+                counts[:], totals = totals[: len(counts)], totals[len(counts) :]
+            self._counted = len(self._batches)
+        return self._latest(self._n_rounds - since)
+
+    def _latest(self, n_rounds: int) -> Forest:
+        self._convert()
+        first, surplus = len(self._batches) - 1, -n_rounds
+        while (surplus := surplus + len(self._batches[first].sizes) // len(self._base_score)) < 0:
+            first -= 1
+        forest = self._join(self._batches[first:])
+        return forest.rounds(surplus, forest.n_rounds) if surplus else forest
+
+    def _convert(self) -> None:
+        if self._waiting:
+            self._batches.append(_convert(self._waiting, self._columns))
+            self._waiting, self._waiting_nodes = [], 0
+
+    def _join(self, batches: list[_Batch]) -> Forest:
+        nodes = _concatenate([batch.nodes for batch in batches])
+        sizes = np.concatenate([batch.sizes for batch in batches])
+        sets = [words for batch in batches for words in batch.sets]
+        return with_sets(self._base_score, nodes, sizes, sets)
+
+
+def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
+    """Joins records as bytes; NumPy would copy them field by field, ten times slower."""
+    return np.frombuffer(bytearray().join(part.tobytes() for part in parts), parts[0].dtype)
+
+
+def _convert(trees: list[GrownTree], columns: Columns) -> _Batch:
+    grown = _concatenate([tree.nodes for tree in trees])
+    counts = np.concatenate([tree.row_counts for tree in trees])
+    sizes = np.array([len(tree.nodes) for tree in trees])
+    roots = np.cumsum(sizes) - sizes
+    own_root = np.repeat(roots, sizes)
+    lefts = np.where(grown["left"] >= 0, grown["left"] + own_root, -1)
+
+    levels = _levels(roots, lefts)
+    for children in reversed(levels[1:]):
+        left = children[::2]
+        counts[grown["parent"][left] + own_root[left]] = counts[left] + counts[left + 1]
+    order = np.concatenate(levels)
+    if len(trees) > 1:
+        order = order[np.argsort(own_root[order], kind="stable")]
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order)) - own_root
+
+    nodes = np.zeros(len(order), NODE)
+    nodes["value"], nodes["cover"] = grown["value"][order], grown["cover"][order]
+    nodes["count"] = counts[order]
+    nodes["feature"] = nodes["left"] = -1
+    inner = np.flatnonzero(lefts[order] >= 0)
+    sources = order[inner]
+    nodes["left"][inner] = places[lefts[sources]]
+    nodes["gain"][inner] = grown["gain"][sources]
+    sets = columns.describe_splits(grown.take(sources)["split"], nodes, inner)
+    return _Batch(nodes, sizes, sets)
+
+
+def _levels(roots: Integers, lefts: Integers) -> list[Integers]:
+    """The nodes at each depth, by tree and then from left to right."""
+    levels = [roots]
+    while len(children := (found := lefts[levels[-1]])[found >= 0]):
+        levels.append(np.repeat(children, 2))
+        levels[-1][1::2] += 1
+    return levels

@@ -1,0 +1,50 @@
+"""How a tree's nodes are batched, so that their histograms stay within a budget."""
+
+import numpy as np
+
+from gbdist.backends.protocol import Backend, Bins, Schedule
+from gbdist.training.group import Group
+from gbdist.training.params import Parameters
+
+_WIDEST_STEP = 512
+_MOST_BLIND_STEPS = 255
+# Best-first growth can't keep to a small budget by its order, and to do without subtraction more
+# than doubles its work.
+_BEST_FIRST_BYTES = 2**30
+
+
+def plan_schedule(
+    parameters: Parameters, bins: Bins, total_rows: int, group: Group, backend: Backend
+) -> Schedule:
+    """The schedule of every tree of a fit, which is the same on all ranks."""
+    budget = int(group.allreduce(np.array([backend.histogram_budget], np.int64), "min")[0])
+    histogram_bytes = len(bins.edges) * (32 if parameters.min_samples_leaf > 1 else 16)
+    depth, max_leaves = parameters.max_depth, parameters.max_leaves
+    if max_leaves is None or max_leaves >= min(2**depth, total_rows):
+        return _level_by_level(depth, total_rows, budget // histogram_bytes)
+    subtract = max_leaves * histogram_bytes <= max(budget, _BEST_FIRST_BYTES)
+    steps = max_leaves - 1
+    return Schedule(
+        max_width=1,
+        slots=max_leaves if subtract else 0,
+        max_leaves=max_leaves,
+        subtract=subtract,
+        blind_widths=(1,) * min(steps, _MOST_BLIND_STEPS),
+        open_ended=steps > _MOST_BLIND_STEPS,
+    )
+
+
+def _level_by_level(depth: int, total_rows: int, affordable: int) -> Schedule:
+    # The root is one task, and each later step has one for every node of the level above.
+    levels = [min(2 ** max(level - 1, 0), total_rows) for level in range(depth)]
+
+    def slots(width: int) -> int:
+        # A step leaves at most `width` nodes on the stack, under nodes that are all deeper.
+        return min(2 ** (depth - 1), total_rows, width * (depth + 1))
+
+    width = min(levels[-1], _WIDEST_STEP)
+    while width > 1 and slots(width) + width > affordable:
+        width //= 2
+    # A level too wide for one step leaves tasks for later ones, which only the device can count.
+    whole_levels = tuple(size for size in levels if size <= width)
+    return Schedule(width, slots(width), 0, True, whole_levels, len(whole_levels) < depth)
