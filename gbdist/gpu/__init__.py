@@ -1,25 +1,25 @@
-"""The one door to CuPy: devices, kernels, arrays and streams whose every wait has a deadline.
+"""The only user of CuPy: devices, kernels, arrays and streams whose every wait has a deadline.
 
 Importing this package loads neither CuPy nor the driver. Only CuPy's thin bindings and its memory
 pools are used, never its array type or its own kernels, which need the CUDA toolkit's headers.
 """
 
 from gbdist.gpu.array import DeviceArray, is_device_array
+from gbdist.gpu.borrowed import BorrowedArray
 from gbdist.gpu.device import Device, Kernel, Module, Properties, device_of
 from gbdist.gpu.errors import GpuError, GpuTimeoutError
 from gbdist.gpu.event import Event
-from gbdist.gpu.loan import Loan
 from gbdist.gpu.runtime import device_count, require_devices
 from gbdist.gpu.stream import Stream
 
 __all__ = [
+    "BorrowedArray",
     "Device",
     "DeviceArray",
     "Event",
     "GpuError",
     "GpuTimeoutError",
     "Kernel",
-    "Loan",
     "Module",
     "Properties",
     "Stream",

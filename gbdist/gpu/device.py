@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from gbdist.gpu import compiler
 from gbdist.gpu.array import DeviceArray
 from gbdist.gpu.errors import GpuError
-from gbdist.gpu.runtime import create_context, holder_of, load_cupy, require_devices
+from gbdist.gpu.runtime import create_context, device_index_at, load_cupy, require_devices
 
 T = TypeVar("T")
 
@@ -204,7 +204,7 @@ def device_of(array: Any) -> Device | None:
     address = array.__cuda_array_interface__["data"][0]
     if not address:
         return None
-    index = holder_of(address)
+    index = device_index_at(address)
     if index is None:
         raise GpuError(
             f"This {type(array).__name__} does not point to the memory of a visible GPU."

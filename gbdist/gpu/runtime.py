@@ -75,7 +75,7 @@ def create_context(index: int) -> None:
         )
 
 
-def holder_of(address: int) -> int | None:
+def device_index_at(address: int) -> int | None:
     """Find the index of the GPU whose memory holds an address.
 
     The driver is asked, since the runtime's call would create a context on the thread's current

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from gbdist.gpu.array import DeviceArray
+from gbdist.gpu.borrowed import BorrowedArray
 from gbdist.gpu.device import Device, Kernel
 from gbdist.gpu.errors import GpuError, GpuTimeoutError
 from gbdist.gpu.event import Event, record_event
-from gbdist.gpu.loan import Loan
 
 # CUDA's queue takes about 1,000 launches. A tree takes about 50, so it never meets this bound.
 MAX_IN_FLIGHT = 384
@@ -28,12 +28,12 @@ _MARK_EVERY = 128
 # Two of these per stream: the host fills one while the GPU drains the other.
 STAGING_BYTES = 4 << 20
 _SPIN_SECONDS = 1e-3
-_LONGEST_NAP = 2e-3
+_LONGEST_PAUSE = 2e-3
 
 Dimensions = int | tuple[int, ...]
 
 # Memory that was dropped with work unfinished, and the point at which that work ends.
-_abandoned: deque[tuple[Event, object]] = deque()
+_deferred_frees: deque[tuple[Event, object]] = deque()
 
 
 class Stream:
@@ -54,7 +54,7 @@ class Stream:
         self.device = device
         self.timeout = timeout
         self._cuda = device.cuda
-        _release_abandoned(device)
+        _free_finished(device)
         self._handle = device.call(lambda: self._cuda.Stream(non_blocking=True))
         self.ptr: int = self._handle.ptr
         self._position = 0
@@ -65,7 +65,9 @@ class Stream:
         self._staging = np.frombuffer(self._pinned, np.uint8, 2 * STAGING_BYTES)
         self._staging_half = self._staging_used = 0
         self._other_half_free: Event | None = None
-        finalizer = weakref.finalize(self, _abandon, device, self._handle, self._held, self._pinned)
+        finalizer = weakref.finalize(
+            self, _defer_stream_free, device, self._handle, self._held, self._pinned
+        )
         finalizer.atexit = False
 
     def launch(
@@ -148,10 +150,10 @@ class Stream:
 
     def adopt(self, array: Any) -> DeviceArray:
         """View another library's CUDA array, and order this stream after its producer's."""
-        loan = Loan(self.device, array)
-        if loan.ready is not None:
-            self.after(loan.ready)
-        return loan.array
+        borrowed = BorrowedArray(self.device, array)
+        if borrowed.ready is not None:
+            self.after(borrowed.ready)
+        return borrowed.array
 
     def record(self) -> Event:
         """Mark the present end of the stream."""
@@ -182,7 +184,7 @@ class Stream:
                     f"GPU {self.device} did not finish its work within {self.timeout:g} s. "
                     "If the work is only slow, raise the timeout."
                 )
-            nap(waited)
+            backoff(waited)
 
     def _enqueue(self, uses: object, function: Callable[..., object], *args: Any) -> None:
         self._admit(uses)
@@ -222,12 +224,12 @@ class Stream:
             )
 
 
-def nap(waited: float) -> None:
+def backoff(waited: float) -> None:
     """Pause between two polls: not at all at first, then for a small share of the time waited."""
     if waited < _SPIN_SECONDS:
         select.select((), (), (), 0)  # Releases the GIL without sleep's 50 us of timer slack.
     else:
-        time.sleep(min(waited / 32, _LONGEST_NAP))
+        time.sleep(min(waited / 32, _LONGEST_PAUSE))
 
 
 def kernel_arguments(args: Sequence[Any]) -> list[Any]:
@@ -259,32 +261,32 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from _pieces(row)
 
 
-def hand_over(array: DeviceArray) -> None:
+def prepare_export(array: DeviceArray) -> None:
     """Prepare an array for a user, who may drop it while the default stream has yet to read it."""
     device = array.device
-    _release_abandoned(device)
+    _free_finished(device)
     default_stream = device.cuda.runtime.streamLegacy
-    weakref.finalize(array, _keep, device, default_stream, array.pointer).atexit = False
+    weakref.finalize(array, _defer_free, device, default_stream, array.pointer).atexit = False
 
 
-def _abandon(device: Device, handle: Any, held: deque[Any], pinned: object) -> None:
+def _defer_stream_free(device: Device, handle: Any, held: deque[Any], pinned: object) -> None:
     if held:
-        _keep(device, handle.ptr, (handle, held, pinned))
+        _defer_free(device, handle.ptr, (handle, held, pinned))
 
 
-def _keep(device: Device, stream: int, memory: object) -> None:
+def _defer_free(device: Device, stream: int, memory: object) -> None:
     """Keep memory out of the pools while the work now on a stream may still run."""
     try:
-        _abandoned.append((record_event(device, stream), memory))
+        _deferred_frees.append((record_event(device, stream), memory))
     except GpuError:
         return  # The context is lost, so nothing more will run.
 
 
-def _release_abandoned(device: Device) -> None:
-    for _ in range(len(_abandoned)):
+def _free_finished(device: Device) -> None:
+    for _ in range(len(_deferred_frees)):
         try:
-            event, memory = _abandoned.popleft()
+            event, memory = _deferred_frees.popleft()
         except IndexError:
             return  # Another thread got there first.
         if event.device != device or not event.done:
-            _abandoned.append((event, memory))
+            _deferred_frees.append((event, memory))

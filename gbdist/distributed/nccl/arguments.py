@@ -11,7 +11,7 @@ from gbdist.distributed.buffers import check_array
 from gbdist.distributed.membership import as_integer
 from gbdist.distributed.nccl.collectives import check_reducible
 from gbdist.gpu.runtime import load_cupy
-from gbdist.gpu.stream import hand_over
+from gbdist.gpu.stream import prepare_export
 
 
 def check_flag(value: object, name: str) -> bool:
@@ -43,25 +43,25 @@ def default_device(local_rank: int | None, world_size: int) -> int:
 
 def borrow(
     device: gpu.Device, buffer: Any, *, writable: bool = False, op: str | None = None
-) -> gpu.Loan:
+) -> gpu.BorrowedArray:
     """View a CUDA array, or say why it will not do."""
     try:
-        loan = gpu.Loan(device, buffer)
+        borrowed = gpu.BorrowedArray(device, buffer)
     except gpu.GpuError as error:
         raise ValueError(str(error)) from None
-    like = np.empty(0, loan.array.dtype)
-    like.flags.writeable = not loan.is_read_only
+    like = np.empty(0, borrowed.array.dtype)
+    like.flags.writeable = not borrowed.is_read_only
     check_array(like, writable=writable, op=op)
     if op is not None:
         check_reducible(like.dtype, op)
-    return loan
+    return borrowed
 
 
 def in_kind(result: gpu.DeviceArray, buffer: Any) -> Any:
     """Give a CuPy array for a CuPy array. Other libraries take ours through its interface."""
     if isinstance(buffer, gpu.DeviceArray):
         return result
-    hand_over(result)
+    prepare_export(result)
     cupy = load_cupy()
     return result.device.call(cupy.asarray, result) if isinstance(buffer, cupy.ndarray) else result
 

@@ -115,8 +115,8 @@ class NcclDeviceCommunicator(TcpCommunicator):
         shared_mem : int, default=0
             Bytes of dynamic shared memory.
         """
-        operation, loans = self._plan_launch(kernel, grid, block, args, shared_mem)
-        _give_back(loans, self._call(operation))
+        operation, borrowed_args = self._plan_launch(kernel, grid, block, args, shared_mem)
+        _release(borrowed_args, self._call(operation))
 
     async def launch_async(
         self,
@@ -127,8 +127,8 @@ class NcclDeviceCommunicator(TcpCommunicator):
         shared_mem: int = 0,
     ) -> None:
         """Like `launch`, without blocking the event loop."""
-        operation, loans = self._plan_launch(kernel, grid, block, args, shared_mem)
-        _give_back(loans, await self._call_async(operation))
+        operation, borrowed_args = self._plan_launch(kernel, grid, block, args, shared_mem)
+        _release(borrowed_args, await self._call_async(operation))
 
     def synchronize(self) -> None:
         """Wait, within the timeout, for all that was launched. This is not a collective."""
@@ -251,72 +251,79 @@ class NcclDeviceCommunicator(TcpCommunicator):
         if not gpu.is_device_array(buffer):
             return super()._plan_allreduce(buffer, op)
         path = self._open_path()
-        loan = arguments.borrow(path.stream.device, buffer, writable=True, op=op)
-        array = loan.array
+        borrowed = arguments.borrow(path.stream.device, buffer, writable=True, op=op)
+        array = borrowed.array
 
         def run(deadline: Deadline) -> Any:
             path.allreduce(array, op)
             return buffer
 
         is_plain = array.is_contiguous and is_native(array.dtype, op)
-        return self._plan_on_gpu(f"allreduce({op}) of {array.size}", loan, run, is_plain=is_plain)
+        return self._plan_on_gpu(
+            f"allreduce({op}) of {array.size}", borrowed, run, is_plain=is_plain
+        )
 
     def _plan_allgather(self, buffer: Any) -> Operation[Any]:
         if not gpu.is_device_array(buffer):
             return super()._plan_allgather(buffer)
         path = self._open_path()
-        loan = arguments.borrow(path.stream.device, buffer)
+        borrowed = arguments.borrow(path.stream.device, buffer)
 
         def run(deadline: Deadline) -> list[Any]:
-            mine = np.array(loan.array.shape, np.int64)
+            mine = np.array(borrowed.array.shape, np.int64)
             shapes = self._collectives.allgather(operation.description, mine, deadline)
-            parts = path.allgather(loan.array, [tuple(shape.tolist()) for shape in shapes])
+            parts = path.allgather(borrowed.array, [tuple(shape.tolist()) for shape in shapes])
             return [arguments.in_kind(part, buffer) for part in parts]
 
-        operation = self._plan_on_gpu("allgather of", loan, run)
+        operation = self._plan_on_gpu("allgather of", borrowed, run)
         return operation
 
     def _plan_reduce_scatter(self, buffer: Any, op: str) -> Operation[Any]:
         if not gpu.is_device_array(buffer):
             return super()._plan_reduce_scatter(buffer, op)
         path = self._open_path()
-        loan = arguments.borrow(path.stream.device, buffer, op=op)
-        if loan.array.ndim == 0:
+        borrowed = arguments.borrow(path.stream.device, buffer, op=op)
+        if borrowed.array.ndim == 0:
             raise ValueError("reduce_scatter needs a buffer with at least one dimension.")
 
         def run(deadline: Deadline) -> Any:
-            return arguments.in_kind(path.reduce_scatter(loan.array, op), buffer)
+            return arguments.in_kind(path.reduce_scatter(borrowed.array, op), buffer)
 
-        return self._plan_on_gpu(f"reduce_scatter({op}) of {loan.array.shape}", loan, run)
+        return self._plan_on_gpu(f"reduce_scatter({op}) of {borrowed.array.shape}", borrowed, run)
 
     def _plan_broadcast(self, buffer: Any, root: int) -> Operation[Any]:
         if not gpu.is_device_array(buffer):
             return super()._plan_broadcast(buffer, root)
         path = self._open_path()
-        loan = arguments.borrow(path.stream.device, buffer, writable=self.rank != root)
+        borrowed = arguments.borrow(path.stream.device, buffer, writable=self.rank != root)
 
         def run(deadline: Deadline) -> Any:
-            path.broadcast(loan.array, root)
+            path.broadcast(borrowed.array, root)
             return buffer
 
-        call = f"broadcast(root={root}) of {loan.array.size}"
-        return self._plan_on_gpu(call, loan, run, is_plain=loan.array.is_contiguous)
+        call = f"broadcast(root={root}) of {borrowed.array.size}"
+        return self._plan_on_gpu(call, borrowed, run, is_plain=borrowed.array.is_contiguous)
 
     def _plan_on_gpu(
-        self, call: str, loan: gpu.Loan, work: Callable[[Deadline], T], *, is_plain: bool = False
+        self,
+        call: str,
+        borrowed: gpu.BorrowedArray,
+        work: Callable[[Deadline], T],
+        *,
+        is_plain: bool = False,
     ) -> Operation[T]:
         """`is_plain` says that `work` allocates nothing, so that CUDA cannot block it."""
         stream = self.stream
-        call = f"{call} {dtype_name(loan.array.dtype)} on the GPU"
+        call = f"{call} {dtype_name(borrowed.array.dtype)} on the GPU"
 
         def steps(deadline: Deadline) -> T:
             if self._check_collectives:
                 self._agree(call, deadline)
-            if loan.ready is not None:
-                stream.after(loan.ready)
+            if borrowed.ready is not None:
+                stream.after(borrowed.ready)
             result = work(deadline)
-            self._device_bytes += loan.array.nbytes
-            if loan.is_foreign:
+            self._device_bytes += borrowed.array.nbytes
+            if borrowed.is_foreign:
                 # Its owner's own wait would have no deadline, and would not see NCCL's errors.
                 stream.synchronize()
             return result
@@ -328,23 +335,26 @@ class NcclDeviceCommunicator(TcpCommunicator):
 
     def _plan_launch(
         self, kernel: Any, grid: Dimensions, block: Dimensions, args: Sequence[Any], shared: int
-    ) -> tuple[Operation[gpu.Event], list[gpu.Loan]]:
+    ) -> tuple[Operation[gpu.Event], list[gpu.BorrowedArray]]:
         stream = self.stream
         loaded = arguments.as_kernel(stream.device, kernel)
         grid = arguments.check_dimensions(grid, "grid")
         block = arguments.check_dimensions(block, "block")
-        loans = {
+        borrowed_args = {
             index: arguments.borrow(stream.device, arg)
             for index, arg in enumerate(args)
             if gpu.is_device_array(arg)
         }
-        values = [loans[index].array if index in loans else arg for index, arg in enumerate(args)]
+        values = [
+            borrowed_args[index].array if index in borrowed_args else arg
+            for index, arg in enumerate(args)
+        ]
         kernel_arguments(values)
 
         def steps() -> gpu.Event:
-            for loan in loans.values():
-                if loan.ready is not None:
-                    stream.after(loan.ready)
+            for borrowed in borrowed_args.values():
+                if borrowed.ready is not None:
+                    stream.after(borrowed.ready)
             stream.launch(loaded, grid, block, values, shared)
             return stream.record()
 
@@ -355,7 +365,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
             counted=False,
             inline=loaded is kernel,
         )
-        return operation, list(loans.values())
+        return operation, list(borrowed_args.values())
 
     def _plan_wait(self, wait: Callable[[], None]) -> Operation[None]:
         stream = self.stream
@@ -414,6 +424,6 @@ def _waiting_for_nccl() -> Iterator[None]:
         raise Expired("NCCL did not connect (NCCL_DEBUG=INFO shows how far it got)") from None
 
 
-def _give_back(loans: list[gpu.Loan], launched: gpu.Event) -> None:
-    for loan in loans:
-        loan.give_back(launched)
+def _release(borrowed_args: list[gpu.BorrowedArray], launched: gpu.Event) -> None:
+    for borrowed in borrowed_args:
+        borrowed.release(launched)

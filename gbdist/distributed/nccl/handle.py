@@ -24,7 +24,7 @@ from gbdist.distributed.nccl.binding import (
 )
 from gbdist.distributed.timeouts import Deadline, Expired
 from gbdist.gpu import Device
-from gbdist.gpu.stream import nap
+from gbdist.gpu.stream import backoff
 
 _NO_COLOR = -1
 # Seconds for the control links to name a dead peer, of which NCCL saw only a broken connection.
@@ -38,7 +38,7 @@ def poll(ready: Callable[[], object], deadline: Deadline) -> None:
     start = time.monotonic()
     while not ready():
         deadline.check()
-        nap(time.monotonic() - start)
+        backoff(time.monotonic() - start)
 
 
 class Handle:

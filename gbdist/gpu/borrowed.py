@@ -10,7 +10,7 @@ from gbdist.gpu.errors import GpuError
 from gbdist.gpu.event import Event, record_event
 
 
-class Loan:
+class BorrowedArray:
     """A view of a CUDA array, and what it takes to use it in the right order.
 
     Make it on the thread that handed the array over: CuPy names that thread's current stream.
@@ -20,14 +20,14 @@ class Loan:
     array : DeviceArray
         The view, which keeps the original alive.
     ready : Event or None
-        The point that the lender's stream must reach before the array is used.
+        The point that the producer's stream must reach before the array is used.
     is_foreign, is_read_only : bool
     """
 
     def __init__(self, device: Device, array: Any) -> None:
-        holder = device_of(array)
-        if holder not in (None, device):
-            raise GpuError(f"The array is on {holder}, but is needed on {device}. Move it.")
+        location = device_of(array)
+        if location not in (None, device):
+            raise GpuError(f"The array is on {location}, but is needed on {device}. Move it.")
         self.array: DeviceArray = array
         self.ready: Event | None = None
         self.is_foreign = not isinstance(array, DeviceArray)
@@ -52,8 +52,8 @@ class Loan:
         self._stream = interface.get("stream") or cuda.runtime.streamLegacy
         self.ready = record_event(device, self._stream)
 
-    def give_back(self, event: Event) -> None:
-        """Make the lender's stream wait for `event`. The host does not wait."""
+    def release(self, event: Event) -> None:
+        """Make the producer's stream wait for `event`. The host does not wait."""
         if self._stream is not None:
             device = self.array.device
             device.call(device.cuda.runtime.streamWaitEvent, self._stream, event.handle.ptr)
