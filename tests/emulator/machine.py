@@ -101,7 +101,7 @@ class Machine:
         # Each use of the emulator is a new machine, which gbdist has no reason to expect.
         if "gbdist.gpu" in sys.modules:
             sys.modules["gbdist.gpu.device"]._shared.clear()
-            sys.modules["gbdist.gpu.stream"]._abandoned.clear()
+            sys.modules["gbdist.gpu.stream"]._deferred_frees.clear()
         if not drained:
             raise MisuseError("A kernel or collective is still running. Abort its communicator.")
 
