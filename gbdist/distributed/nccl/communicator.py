@@ -26,6 +26,7 @@ from gbdist.distributed.rendezvous import Meeting, Record
 from gbdist.distributed.subgroups import Subgroup
 from gbdist.distributed.tcp.communicator import TcpCommunicator
 from gbdist.distributed.timeouts import Deadline, Expired, Timeout
+from gbdist.gpu import features
 from gbdist.gpu.stream import Dimensions, kernel_arguments
 
 T = TypeVar("T")
@@ -163,6 +164,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
         self._handle: Handle | None = None
         self._path: DeviceCollectives | None = None
         self._can_split = False
+        self._wants_nonblocking = _is_child or features.is_enabled("nonblocking_nccl")
         with census.LOCK:
             if not _is_child:  # A child's warning was given on its caller's thread.
                 census.warn_if_unsafe(self.needs_sync)
@@ -193,17 +195,18 @@ class NcclDeviceCommunicator(TcpCommunicator):
 
     def _setup(self, meeting: Meeting, deadline: Deadline) -> None:
         obstacle = self._binding.obstacle_to_nonblocking()
-        if obstacle is not None:
+        if obstacle is not None and self._wants_nonblocking:
             warn(
                 f"NCCL runs in blocking mode, because {obstacle}. Timeouts still hold, but one in "
                 "initialization leaves a thread behind.",
                 RuntimeWarning,
             )
         # NCCL's own split needs every rank, so one that cannot call it decides for all.
-        usable = np.array([obstacle is None])
+        nonblocking = self._wants_nonblocking and obstacle is None
+        usable = np.array([nonblocking])
         self._collectives.allreduce(INITIALIZATION, usable, "and", deadline)
         self._can_split = bool(usable[0])
-        self._handle = Handle(self._binding, self.stream.device, nonblocking=obstacle is None)
+        self._handle = Handle(self._binding, self.stream.device, nonblocking=nonblocking)
         with _waiting_for_nccl():
             self._connect(self._handle, "nccl", meeting, deadline)
             self._warm_up(self._handle, deadline)

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import get_worker, secede
@@ -26,6 +26,7 @@ from gbdist.engines.dask.partitions import Piece, keys_of, make_parts, take_over
 from gbdist.engines.failures import Failure, Outcome
 from gbdist.engines.rank import Plan, Rank, Seat
 from gbdist.engines.relay import Notice, relaying_warnings
+from gbdist.gpu import features
 from gbdist.training.checkpoint.checkpointer import Entry, Journal
 from gbdist.training.worker import Part
 
@@ -44,6 +45,7 @@ class Staging:
     token: str
     serves_store: bool
     wants_gpus: bool
+    disabled_features: frozenset[str] = field(default_factory=features.disabled)  # The client's.
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class _Session:
         self.rank: Rank | None = None
         self.is_over = False
         self.token = staging.token
+        self.disabled_features = staging.disabled_features
         network = resolve_membership("tcp", 0, 1, MemoryStore(), None).network
         self.bind, self.advertise = _addresses(worker, network)
         self.store = _serve(self.bind, network, self.token) if staging.serves_store else None
@@ -123,14 +126,15 @@ def train(key: str, plan: Plan, seat: Seat, store_address: tuple[str, int]) -> R
         session.rank.stop(_RELEASED)
     with relaying_warnings(notices.append):
         shard = take_over(session.datasets, plan.job.categorical_features)
-    outcome = session.rank.run(
-        shard,
-        session.store or TCPStore(*store_address, token=session.token),
-        needs_sync=NEEDS_SYNC,
-        token=session.token,
-        bind_address=session.bind,
-        advertise_address=session.advertise,
-    )
+    with features.disabling(session.disabled_features):
+        outcome = session.rank.run(
+            shard,
+            session.store or TCPStore(*store_address, token=session.token),
+            needs_sync=NEEDS_SYNC,
+            token=session.token,
+            bind_address=session.bind,
+            advertise_address=session.advertise,
+        )
     return Report(
         outcome, notices, session.journal.since(0) if isinstance(outcome, Failure) else []
     )
