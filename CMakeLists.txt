@@ -8,7 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS kernels/cpu/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_include_directories(_native PRIVATE kernels)
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -17,7 +17,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE
   -ffp-contract=off -fno-trapping-math -fno-math-errno -Wall -Wextra)
 
-install(TARGETS _native LIBRARY DESTINATION gbdist/backends/cpu)
+install(TARGETS _native LIBRARY DESTINATION gbdist/numerics)
 add_subdirectory(kernels/net)
 # NVRTC compiles these at first use. An editable install reads them from the checkout.
 if(NOT SKBUILD_STATE STREQUAL "editable")

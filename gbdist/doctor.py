@@ -74,8 +74,8 @@ def _versions() -> Findings:
 
 def _cpu() -> Findings:
     # Imported here, where a missing extension is a finding.
-    from gbdist.backends.cpu.extension import native
     from gbdist.engines.cores import thread_count
+    from gbdist.numerics.extension import native
 
     yield f"{native.instruction_set()} kernels"
     yield f"a fit uses {thread_count(None)} of {os.cpu_count()} cores"

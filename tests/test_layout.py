@@ -10,6 +10,7 @@ from tests.checkout import ROOT, run
 
 # What each part of gbdist may import. The rest is at the top, and nothing here may import it.
 BELOW = {
+    "numerics": set(),
     "gpu": set(),
     "data": {"gpu"},
     "distributed": {"gpu"},
@@ -39,7 +40,7 @@ def imported_names(path):
 def test_imports_point_down(part):
     files = list((ROOT / "gbdist" / part).rglob("*.py"))
     assert files
-    above = PARTS - BELOW[part] - {part, "_alerts"}
+    above = PARTS - BELOW[part] - {part, "_alerts", "numerics"}
     forbidden = (*(f"gbdist.{name}." for name in above), "gbdist.GBDist", "tests.", "benchmarks.")
     assert not [
         f"{path.relative_to(ROOT)} imports {name}"

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from gbdist.backends import open_backend
-from gbdist.backends.cpu.extension import native
 from gbdist.data.encoding import to_matrix
+from gbdist.numerics.extension import native
 from gbdist.training.binning.edges import SAMPLE_ROWS
 from tests.checkout import run
 from tests.ranks import run_ranks

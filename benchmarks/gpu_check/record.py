@@ -30,7 +30,8 @@ def is_emulated() -> bool:
 
 def code_digest() -> str:
     """Changes whenever the code that runs on or drives a GPU does."""
-    paths = sorted(path for folder in _GPU_CODE for path in (ROOT / folder).glob("*.*"))
+    files = (path for folder in _GPU_CODE for path in (ROOT / folder).rglob("*.*"))
+    paths = sorted(path for path in files if "__pycache__" not in path.parts)
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 
 

@@ -13,10 +13,8 @@ from numpy.typing import NDArray
 
 from gbdist.data.matrix import Matrix
 from gbdist.model.forest import Forest
+from gbdist.numerics import Floats, Integers, Words
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
-Words = NDArray[np.uint64]
 Buffer = Any  # Contiguous int64 on the backend's device, for Communicator.allreduce.
 
 
@@ -197,7 +195,7 @@ class ReducingTrainer(Trainer, Protocol):
 
 
 class ScatteringTrainer(Trainer, Protocol):
-    """A trainer that gets the sums of only its share of the columns. See kernels/cpu/wire.h."""
+    """A trainer that gets the sums of only its share of the columns. See wire.h."""
 
     def histogram_bounds(self) -> Integers:
         """The root's sums and the largest bins of what was built, to be all-reduced by sum."""

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gbdist.numerics import arithmetic
+
 GRADIENT_BITS = 24
-EXACT_LIMBS = 67
+EXACT_LIMBS = arithmetic.EXACT_LIMBS
 MAX_CATEGORY_BINS = 256
 RANKED_DEPTH = 32
 

@@ -15,7 +15,6 @@ from sklearn.utils import Tags
 
 from gbdist import engines
 from gbdist.backends import open_backend
-from gbdist.backends.cpu.links import apply_link
 from gbdist.backends.protocol import Backend, Floats
 from gbdist.data.encoding import to_matrix
 from gbdist.data.matrix import Matrix
@@ -28,6 +27,7 @@ from gbdist.estimators.eval_sets import eval_parts
 from gbdist.estimators.parameter_checks import make_job
 from gbdist.model import file, inspection
 from gbdist.model.model import History, Model, Task
+from gbdist.numerics.links import apply_link
 from gbdist.training.agreement import shared_errors
 from gbdist.training.group import Group
 from gbdist.training.progress import Callback

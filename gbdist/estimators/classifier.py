@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from gbdist.backends.cpu.links import apply_link
 from gbdist.backends.protocol import Floats
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import published
+from gbdist.numerics.links import apply_link
 
 
 @published

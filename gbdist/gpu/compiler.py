@@ -1,4 +1,4 @@
-"""Compile `kernels/cuda/*.cu` with NVRTC, and cache the result on disk.
+"""Compile `kernels/cuda/*/*.cu` with NVRTC, and cache the result on disk.
 
 NVRTC is called directly because CuPy's `RawModule` always adds `-ftz=true`, which would make a GPU
 bin float32 denormals differently from a CPU. The headers are handed over in memory, so the cache
@@ -46,10 +46,14 @@ def kernels_root() -> Path:
     return installed if installed.is_dir() else package.parent / "kernels"
 
 
+def _find_module(folder: Path, file_name: str) -> Path:
+    return next(folder.rglob(file_name), folder / file_name)
+
+
 def read_sources(name: str | Path) -> dict[str, str]:
     """Read a module and all that it includes, keyed by include name, the module first."""
     root = kernels_root()
-    path = name if isinstance(name, Path) else root / "cuda" / f"{name}.cu"
+    path = name if isinstance(name, Path) else _find_module(root / "cuda", f"{name}.cu")
     if not path.is_file():
         raise GpuError(f"The CUDA source {path} is missing. Reinstall gbdist.")
     sources = {path.name: path.read_text(encoding="utf-8")}

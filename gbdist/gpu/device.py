@@ -143,7 +143,7 @@ class Device:
             return self.cuda.alloc(nbytes)
 
     def load_module(self, name: str | Path, defines: Mapping[str, object] | None = None) -> Module:
-        """Compile and load `kernels/cuda/<name>.cu`, or the file at a `Path`, once per process."""
+        """Compile and load `kernels/cuda/*/<name>.cu`, or the file at a `Path`, once a process."""
         key = (name, tuple(sorted((defines or {}).items())))
         with self._shared.lock:
             if key not in self._shared.modules:

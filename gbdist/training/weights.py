@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from gbdist.backends.cpu.arithmetic import fixed_point_weights
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import GRADIENT_BITS
 from gbdist.data.dataset import Dataset
-from gbdist.training.exact_sums import binary_exponent, exact_sum, weighted_mean
+from gbdist.numerics.arithmetic import fixed_point_weights
+from gbdist.numerics.exact_sums import binary_exponent, exact_sum, weighted_mean
 from gbdist.training.group import Group
 
 _SUM_BITS = 62

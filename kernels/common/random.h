@@ -1,5 +1,5 @@
 // Counter-based random draws: a draw is a hash of a key and a counter, so no thread, rank or
-// order of evaluation can change it. gbdist/training/draws.py derives the keys.
+// order of evaluation can change it. gbdist/numerics/draws.py derives the keys.
 #pragma once
 
 #include "common/records.h"

@@ -6,9 +6,9 @@ import pytest
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gbdist.backends.cpu.extension import native
 from gbdist.backends.cpu.inference import shap_values
 from gbdist.export import to_xgboost
+from gbdist.numerics.extension import native
 from tests.export.versions import IS_OLD_XGBOOST, expecting_warnings, predictions_of
 from tests.model.forests import (
     EXTREME,

@@ -8,10 +8,11 @@ from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
 
 from gbdist.backends.cpu import inference
-from gbdist.backends.cpu.extension import native, native_matrix
+from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.model import file, inspection
 from gbdist.model.file import MODEL_FORMAT
 from gbdist.model.forest import NODE
+from gbdist.numerics.extension import native
 from tests.model.forests import plain_leaves, probing_rows, random_model, with_levels
 
 LEVELS = {1: 3, 2: 40}

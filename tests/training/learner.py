@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gbdist.backends import open_backend
-from gbdist.backends.cpu.links import apply_link
 from gbdist.data.dataset import Dataset
 from gbdist.data.schema import Schema
+from gbdist.numerics.links import apply_link
 from gbdist.training.boosting import boost
 from gbdist.training.group import Group
 from gbdist.training.params import Parameters

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cpu import hashing, inference
-from gbdist.backends.cpu.extension import as_bytes, native, native_matrix
+from gbdist.backends.cpu import inference
+from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.backends.cpu.trainer import CpuTrainer
 from gbdist.backends.protocol import Floats, Integers, Survey, TrainingSetup, Words
 from gbdist.backends.records import EXACT_LIMBS
 from gbdist.data.matrix import Matrix
 from gbdist.model.forest import Forest
+from gbdist.numerics import hashing
+from gbdist.numerics.extension import as_bytes, native
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator

@@ -4,8 +4,9 @@ from typing import Self
 
 import numpy as np
 
-from gbdist.backends.cpu.extension import native, native_matrix
+from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.backends.protocol import Edges, Integers, Sample
+from gbdist.numerics.extension import native
 
 _BATCH_CELLS = 2**21
 _WIDEST_BATCH = 128  # Columns; a batch grows to this to give every thread of every rank one.

@@ -15,10 +15,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cpu.extension import as_bytes, native, native_matrix
+from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.data.matrix import Matrix
 from gbdist.model.forest import Forest
 from gbdist.model.shapley import shap_plan
+from gbdist.numerics.extension import as_bytes, native
 
 # Python sees Ctrl-C only between calls, so the first visits about this many nodes. Calls grow while
 # they are short, to keep any number of threads busy.
@@ -26,7 +27,7 @@ _VISITS_PER_CALL = 2**28
 _SHORT_CALL_SECONDS = 0.1
 _VISITS_PER_WALK = 8
 
-# These two are limits of kernels/cpu/predict_slices.cpp.
+# These two are limits of kernels/cpu/predict/slices.cpp.
 _SLICE_ROWS = 512
 _MAX_SLICED_NODES = 2**17
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cpu.extension import as_bytes, native, native_matrix
+from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.backends.protocol import Floats, GrownTree, Integers, TrainingSetup
 from gbdist.backends.records import NODE, SPLIT, SUMS
 from gbdist.data.scratch import release_rows
+from gbdist.numerics.extension import as_bytes, native
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends import open_backend
-from gbdist.backends.cpu import hashing
 from gbdist.backends.cuda import binning
 from gbdist.backends.cuda import forest as device_forest
 from gbdist.backends.cuda.edges import CudaCutter
@@ -20,6 +19,7 @@ from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.distributed.timeouts import Timeout, resolve_timeout
 from gbdist.gpu import Device, Stream
 from gbdist.model.forest import Forest
+from gbdist.numerics import hashing
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator

@@ -18,7 +18,7 @@ SECTOR_WORDS = 4  # Global memory is read 32 bytes at a time.
 
 @dataclass(frozen=True, eq=False)
 class Binned:
-    record: Argument  # BinnedRows of kernels/cuda/binned.cuh.
+    record: Argument  # BinnedRows of kernels/cuda/binning/binned.cuh.
     n_rows: int
     bin_bytes: int  # 0 for sparse rows.
     row_words: int  # 0 for sparse rows.

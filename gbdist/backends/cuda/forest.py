@@ -13,7 +13,7 @@ from gbdist.model.forest import Forest
 
 
 def upload_forest(scratch: Scratch, forest: Forest) -> Argument:
-    """A DeviceForest of kernels/cuda/forest.cuh, valid until the scratch memory's next upload."""
+    """A DeviceForest of forest.cuh, valid until the scratch memory's next upload."""
     nodes, tree_starts, bits = scratch.upload(
         forest.nodes, forest.tree_starts, forest.category_bits
     )

@@ -27,7 +27,7 @@ _SPARSE_SHARED_BINS = 4096
 
 @dataclass(frozen=True)
 class Tiles:
-    """The shape of a launch of `build_histograms`; see Tiling in kernels/cuda/histogram.cu."""
+    """The shape of a launch of `build_histograms`; see Tiling in histogram.cu."""
 
     count: int
     row_threads: int

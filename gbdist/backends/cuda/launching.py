@@ -7,7 +7,7 @@ import numpy as np
 from gbdist.gpu import DeviceArray, Kernel, Stream
 
 WARP = 32
-BLOCK = 256  # kBlock in kernels/cuda/threads.cuh.
+BLOCK = 256  # kBlock in kernels/cuda/runtime/threads.cuh.
 _ALIGNMENT = 16
 
 

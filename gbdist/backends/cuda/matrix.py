@@ -1,4 +1,4 @@
-"""Any matrix as a RawMatrix of kernels/cuda/matrix.cuh, whole or a chunk of rows at a time."""
+"""Any matrix as a RawMatrix of matrix.cuh, whole or a chunk of rows at a time."""
 
 from collections.abc import Iterator
 from typing import Any

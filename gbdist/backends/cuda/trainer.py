@@ -1,4 +1,4 @@
-"""Growing trees on a GPU. kernels/cuda/tree.cuh describes the state that these launches share.
+"""Growing trees on a GPU. kernels/cuda/train/tree.cuh describes the state on the device.
 
 A step is five launches whatever its width, and reads nothing back. Everything is loaded and
 allocated by the time the first tree has started.

@@ -19,7 +19,7 @@ _TYPES = {"i1": 0, "u1": 1, "i4": 2, "u4": 3, "i8": 4, "u8": 5, "f2": 6, "f4": 7
 _TYPES |= {"b1": _TYPES["u1"], "c8": _TYPES["f4"], "c16": _TYPES["f8"]}
 _BYTES = _TYPES["u1"]
 
-# In the order of Fold in kernels/cuda/bitwise.cu.
+# In the order of Fold in kernels/cuda/runtime/bitwise.cu.
 FOLDS = ("and", "or", "xor", "sum", "min", "max")
 _FOLD_TYPES = ("uint8", "int16", "uint16", "uint64")
 # The most bytes gathered at once for a fold, from all ranks together.

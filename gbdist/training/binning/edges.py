@@ -15,7 +15,7 @@ from gbdist.backends.records import COLUMN
 from gbdist.data.dataset import Dataset
 from gbdist.data.device import value_type
 from gbdist.data.matrix import DeviceMatrix
-from gbdist.training.draws import Purpose, draw, key_for
+from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.training.group import Group
 
 SAMPLE_ROWS = 2**17

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cpu.arithmetic import exact_limbs
-from gbdist.backends.cpu.links import apply_link
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import GRADIENT_BITS, MAX_CATEGORY_BINS, LossKind
 from gbdist.data.dataset import Dataset
-from gbdist.training.draws import Purpose, draw, key_for
-from gbdist.training.exact_sums import chunks, value_of
+from gbdist.numerics.arithmetic import exact_limbs
+from gbdist.numerics.draws import Purpose, draw, key_for
+from gbdist.numerics.exact_sums import chunks, value_of
+from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.refit import Labels, Locator

@@ -13,12 +13,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gbdist.backends.cpu.arithmetic import exact_limbs
-from gbdist.backends.cpu.links import apply_link
 from gbdist.backends.protocol import Evaluator, Floats, Integers
 from gbdist.backends.records import LINKS, METRIC, MetricKind, record
 from gbdist.data.dataset import Dataset
-from gbdist.training.exact_sums import carried, exact_sum, value_of
+from gbdist.numerics.arithmetic import exact_limbs
+from gbdist.numerics.exact_sums import carried, exact_sum, value_of
+from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
 from gbdist.training.metrics import order
 from gbdist.training.objectives.base import Objective, objective_of

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gbdist.backends.cpu.arithmetic import exact_limbs
-from gbdist.backends.cpu.extension import native
 from gbdist.backends.protocol import Floats, Integers
-from gbdist.training.exact_sums import binary_exponent, exact_sum, value_of
+from gbdist.numerics.arithmetic import exact_limbs
+from gbdist.numerics.exact_sums import binary_exponent, exact_sum, value_of
+from gbdist.numerics.extension import native
 from gbdist.training.group import Group
 
 # From the weights of the positive and negative rows at or above each distinct score, descending.

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gbdist.backends.cpu.arithmetic import log
 from gbdist.backends.protocol import Floats
 from gbdist.backends.records import LOSS, LossKind, record
 from gbdist.model.model import Link
-from gbdist.training.exact_sums import chunks
+from gbdist.numerics.arithmetic import log
+from gbdist.numerics.exact_sums import chunks
 from gbdist.training.group import Group
 from gbdist.training.objectives.refit import Labels, Locator
 from gbdist.training.params import ObjectiveFunction, Parameters

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gbdist.backends.cpu.arithmetic import log
 from gbdist.backends.protocol import Floats, Integers, Queries
 from gbdist.data.dataset import Dataset
+from gbdist.numerics.arithmetic import log
 from gbdist.training.group import Group
 
 # Sets the size of LambdaRank's hessians, so that the usual reg_lambda and min_child_weight suit it.

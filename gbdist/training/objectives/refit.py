@@ -12,9 +12,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cpu import arithmetic
 from gbdist.backends.protocol import Floats, Integers
-from gbdist.training.exact_sums import chunks
+from gbdist.numerics import arithmetic
+from gbdist.numerics.exact_sums import chunks
 from gbdist.training.group import Group
 from gbdist.training.weights import Weights
 

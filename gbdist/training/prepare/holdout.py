@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.data.shard import Part
+from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.training.agreement import count_before
-from gbdist.training.draws import Purpose, draw, key_for
 from gbdist.training.group import Group
 from gbdist.training.prepare.labels import number_queries
 

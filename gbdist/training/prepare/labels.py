@@ -10,8 +10,8 @@ from gbdist.data.columns import Coded
 from gbdist.data.schema import Level, abridge
 from gbdist.data.shard import Part
 from gbdist.data.vectors import check_weights, finite_numbers, read_classes, read_identifiers
+from gbdist.numerics.exact_sums import exact_sum
 from gbdist.training.agreement import pool_levels, shared_errors
-from gbdist.training.exact_sums import exact_sum
 from gbdist.training.group import Group
 from gbdist.training.job import Job
 from gbdist.training.objectives.base import check_labels

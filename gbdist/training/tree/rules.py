@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.records import TREE_DRAWS, TREE_RULES, record
+from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.training.binning.columns import Columns
-from gbdist.training.draws import Purpose, draw, key_for
 from gbdist.training.objectives.base import Objective
 from gbdist.training.params import Parameters
 

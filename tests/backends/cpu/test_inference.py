@@ -13,8 +13,9 @@ from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
 
 from gbdist.backends.cpu import inference
-from gbdist.backends.cpu.extension import native, native_matrix
+from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.model.forest import NODE, Forest
+from gbdist.numerics.extension import native
 from tests.checkout import ROOT
 from tests.model.forests import EXTREME, plain_leaves, plain_scores, probing_rows, random_forest
 

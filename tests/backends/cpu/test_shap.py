@@ -6,10 +6,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 
-from gbdist.backends.cpu.extension import native
 from gbdist.backends.cpu.inference import predict, shap_values
 from gbdist.model import shapley
 from gbdist.model.forest import Forest
+from gbdist.numerics.extension import native
 from tests.model.forests import EXTREME, goes_left, plain_shap, probing_rows, random_forest
 
 LEVELS = {1: 3, 2: 40}

@@ -1,0 +1,68 @@
+"""The arithmetic of kernels/common on host arrays.
+
+NumPy's exp and log round differently from one processor to the next, so whatever reaches a model
+uses these instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gbdist.numerics import Floats, Integers
+from gbdist.numerics.extension import native
+
+EXACT_LIMBS = 67  # kExactLimbs in kernels/common/exact_sum.h.
+
+
+def _map(kernel: Callable[..., None], values: ArrayLike, dtype: type = np.float64) -> Any:
+    array = np.asarray(values, np.float64, order="C")
+    result: np.ndarray = np.empty(array.shape, dtype)
+    kernel(array, result)
+    return result
+
+
+def exp(values: ArrayLike) -> Floats:
+    return _map(native.exp, values)
+
+
+def log(values: ArrayLike) -> Floats:
+    """For positive finite values."""
+    return _map(native.log, values)
+
+
+def sigmoid(values: ArrayLike) -> Floats:
+    return _map(native.sigmoid, values)
+
+
+def softmax(scores: Floats) -> Floats:
+    """Probabilities from (classes, rows) scores."""
+    return _map(native.softmax, scores)
+
+
+def fixed_point_weights(weights: ArrayLike) -> Integers:
+    return _map(native.fixed_point_weights, weights, np.int64)
+
+
+def exact_limbs(terms: ArrayLike) -> Integers:
+    """The sum of up to 2 ** 31 terms, in the form of kernels/common/exact_sum.h."""
+    limbs = np.zeros(EXACT_LIMBS, np.int64)
+    native.exact_limbs(np.asarray(terms, np.float64, order="C"), limbs)
+    return limbs
+
+
+def count_residuals(
+    residuals: Floats, weights: Floats | None, prefix: int, known: int, width: int
+) -> Integers:
+    """`Trainer.count_residuals` for one leaf."""
+    counts = np.zeros(2**width, np.int64)
+    native.count_residuals(residuals, weights, int(prefix), known, width, counts)
+    return counts
+
+
+def sum_clipped_residuals(
+    residuals: Floats, weights: Floats | None, centre: float, delta: float
+) -> int:
+    """`Trainer.sum_clipped_residuals` for one leaf."""
+    return native.sum_clipped_residuals(residuals, weights, centre, delta)

@@ -1,0 +1,64 @@
+"""Sums over all ranks' rows with no rounding, so that no order or sharding can change them."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Protocol
+
+import numpy as np
+
+from gbdist.numerics import Floats, Integers
+from gbdist.numerics.arithmetic import EXACT_LIMBS, exact_limbs
+
+_CHUNK_ROWS = 1 << 16
+_LIMB_BITS = 32
+_UNITS_IN_ONE = 1 << 1074
+
+
+class Reducer(Protocol):
+    def allreduce(self, array: Integers, /) -> Integers:
+        """The sum of all ranks' arrays."""
+
+
+def chunks(n_rows: int) -> Iterator[slice]:
+    """Stretches of rows that are short enough for NumPy's temporaries to cost no memory."""
+    return (slice(start, start + _CHUNK_ROWS) for start in range(0, n_rows, _CHUNK_ROWS))
+
+
+def carried(limbs: Integers) -> Integers:
+    """The same sum in smaller limbs, with room to add up those of all ranks."""
+    result = limbs.copy()
+    carries = limbs[:-2] >> _LIMB_BITS  # The top limb keeps its own, and the last is a count.
+    result[:-2] -= carries << _LIMB_BITS
+    result[1:-1] += carries
+    return result
+
+
+def value_of(limbs: Integers) -> Fraction | float:
+    """The number that the limbs hold, or infinity if any term was not finite."""
+    if limbs[-1]:
+        return math.inf
+    digits = enumerate(limbs[:-1].tolist())
+    return Fraction(sum(digit << (_LIMB_BITS * at) for at, digit in digits if digit), _UNITS_IN_ONE)
+
+
+def exact_sum(values: Floats, group: Reducer) -> Fraction:
+    """The sum of all ranks' finite values."""
+    return Fraction(value_of(group.allreduce(carried(exact_limbs(values)))))
+
+
+def binary_exponent(number: Fraction) -> int:
+    """The e for which a positive number is in [2 ** e, 2 ** (e + 1))."""
+    exponent = number.numerator.bit_length() - number.denominator.bit_length()
+    return exponent - (number < Fraction(2) ** exponent)
+
+
+def weighted_mean(values: Floats, weights: Floats | None, total: Fraction, group: Reducer) -> float:
+    """The mean of all ranks' values, whose weights add up to `total`; infinity if any is."""
+    # Weights below 1 can't make a product overflow.
+    shift = 0 if weights is None else -binary_exponent(total) - 1
+    limbs = np.zeros(EXACT_LIMBS, np.int64)
+    for rows in chunks(len(values)):
+        terms = values[rows] if weights is None else values[rows] * np.ldexp(weights[rows], shift)
+        limbs += exact_limbs(np.ascontiguousarray(terms))
+    return float(value_of(group.allreduce(carried(limbs))) / (total * Fraction(2) ** shift))

@@ -1,0 +1,116 @@
+// The arithmetic of kernels/common on whole arrays, for results that must not depend on libm.
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+
+#include "common/exact_sum.h"
+#include "common/metrics.h"
+#include "common/refit.h"
+#include "cpu/bindings/bindings.h"
+#include "cpu/runtime/dispatch.h"
+
+namespace gbdist {
+namespace {
+
+using Weights = std::optional<Input<double>>;
+
+constexpr i64 kTileRows = 256;
+
+double weight_of(const Weights& weights, std::size_t row) {
+  return weights ? weights->data()[row] : 1.0;
+}
+
+void add_exactly(const double* terms, i64 size, i64* limbs) {
+  for (i64 i = 0; i < size; ++i) {
+    const ExactTerm term = exact_term(terms[i]);
+    for (i32 k = 0; k < 3; ++k) limbs[term.first + k] += term.digits[k];
+  }
+}
+
+template <typename T, typename Function>
+void bind_map(nb::module_& module, const char* name, Function function) {
+  const auto map = [function](Input<double> in, Output<T> out) {
+    vectorised([&, from = in.data(), to = out.data(), size = in.size()] {
+      for (std::size_t i = 0; i < size; ++i) to[i] = function(from[i]);
+    });
+  };
+  module.def(name, map, WithoutGil());
+}
+
+void apply_softmax(Input<double> scores, Output<double> out) {
+  const i64 n_classes = scores.shape(0), n_rows = scores.shape(1);
+  for (i64 row = 0; row < n_rows; ++row) {
+    const Softmax softmax = softmax_of(scores.data() + row, n_rows, n_classes);
+    for (i64 at = row; at < n_classes * n_rows; at += n_rows) {
+      out.data()[at] = softmax.probability(scores.data()[at]);
+    }
+  }
+}
+
+void metric_terms(const Metric& metric, const double* quantiles, const double* labels,
+                  const double* scores, i64 stride, i64 size, double* __restrict terms) {
+  if (metric.kind == kLogLossMetric && metric.n_outputs == 1) {  // This loop vectorises.
+    for (i64 i = 0; i < size; ++i) terms[i] = log_loss(1, labels[i], scores + i, stride);
+    return;
+  }
+  for (i64 i = 0; i < size; ++i) {
+    terms[i] = metric_term(metric, quantiles, labels[i], scores + i, stride);
+  }
+}
+
+// `limbs` has a row for each thread.
+void sum_metric(ThreadPool& pool, Input<u8> metric, Input<double> quantiles, Input<double> labels,
+                Weights weights, Input<double> scores, Output<i64> limbs) {
+  const i64 n_rows = labels.size();
+  pool.for_ranges(n_rows, 16 * kTileRows, [&](i64 begin, i64 end, int thread) {
+    double terms[kTileRows];
+    for (i64 row = begin; row < end; row += kTileRows) {
+      const i64 size = smaller(kTileRows, end - row);
+      vectorised([&] {
+        metric_terms(*records<Metric>(metric), quantiles.data(), labels.data() + row,
+                     scores.data() + row, n_rows, size, terms);
+      });
+      for (i64 i = 0; weights && i < size; ++i) terms[i] *= weight_of(weights, row + i);
+      add_exactly(terms, size, limbs.data() + thread * kExactLimbs);
+    }
+  });
+}
+
+void count_residuals(Input<double> residuals, Weights weights, u64 prefix, i32 known, i32 width,
+                     Output<i64> counts) {
+  for (std::size_t i = 0; i < residuals.size(); ++i) {
+    const i32 digit = residual_digit(residuals.data()[i], prefix, known, width);
+    if (digit >= 0) counts.data()[digit] += fixed_point_weight(weight_of(weights, i));
+  }
+}
+
+i64 sum_clipped_residuals(Input<double> residuals, Weights weights, double centre, double delta) {
+  i64 sum = 0;
+  for (std::size_t i = 0; i < residuals.size(); ++i) {
+    sum += clipped_residual(residuals.data()[i], centre, delta, weight_of(weights, i));
+  }
+  return sum;
+}
+
+}  // namespace
+
+void bind_arithmetic(nb::module_& module) {
+  bind_map<double>(module, "exp", [](double x) { return portable_exp(x); });
+  bind_map<double>(module, "log", [](double x) { return portable_log(x); });
+  bind_map<double>(module, "sigmoid", [](double x) { return sigmoid(x); });
+  bind_map<i64>(module, "fixed_point_weights", [](double x) { return fixed_point_weight(x); });
+  module.def("softmax", apply_softmax, WithoutGil());
+  module.def(
+      "exact_limbs",
+      [](Input<double> terms, Output<i64> limbs) {
+        add_exactly(terms.data(), terms.size(), limbs.data());
+      },
+      WithoutGil());
+  const auto any = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("sum_metric", sum_metric, any, any, any, any, optional, any, any, WithoutGil());
+  module.def("count_residuals", count_residuals, any, optional, any, any, any, any, WithoutGil());
+  module.def("sum_clipped_residuals", sum_clipped_residuals, any, optional, any, any, WithoutGil());
+}
+
+}  // namespace gbdist

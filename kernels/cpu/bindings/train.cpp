@@ -1,0 +1,126 @@
+// gbdist/backends/cpu/trainer.py sizes every array that is passed here, and keeps it alive.
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+
+#include "cpu/bindings/bindings.h"
+#include "cpu/train/trainer.h"
+
+namespace gbdist {
+namespace {
+
+void make_trainer(Trainer* self, ThreadPool& pool, const BinnedMatrix& matrix, Input<double> labels,
+                  std::optional<Input<double>> weights, Output<double> scores, Input<u8> runs,
+                  Input<u8> loss, Input<double> quantiles, Input<u8> rules, Input<u64> groups,
+                  const Schedule& schedule, i64 total_rows, const Ranks& ranks) {
+  const Targets targets = {matrix.n_rows, labels.data(), weights ? weights->data() : nullptr,
+                           scores.data()};
+  const i32 n_runs = runs.size() / sizeof(Run);
+  new (self) Trainer(pool, matrix,
+                     {targets, records<Run>(runs), n_runs, *records<Loss>(loss), quantiles.data(),
+                      *records<TreeRules>(rules), groups.data(), schedule, total_rows, ranks});
+}
+
+template <typename Record, typename Array>
+Record* as(const Array& array) {
+  return reinterpret_cast<Record*>(array.data());
+}
+
+template <typename Method>
+void define(nb::class_<Trainer>& trainer, const char* name, Method method) {
+  trainer.def(name, method, WithoutGil());
+}
+
+void bind_derivatives(nb::class_<Trainer>& t) {
+  define(t, "supply", [](Trainer& self, Input<double> gradients, Input<double> hessians) {
+    self.gradients.supply(gradients.data(), hessians.data());
+  });
+  define(t, "measure", [](Trainer& self, Output<i64> peaks) {
+    self.gradients.measure(self.pool, as<Peaks>(peaks));
+  });
+  define(t, "round", [](Trainer& self, Input<i64> peaks) {
+    self.gradients.round(self.pool, as<const Peaks>(peaks));
+  });
+}
+
+void bind_tree_loop(nb::class_<Trainer>& t) {
+  define(t, "start_tree", [](Trainer& self, i32 output, Input<u8> draws, Input<i32> columns) {
+    self.start_tree(output, *records<TreeDraws>(draws), columns.data(), columns.size());
+  });
+  t.def("n_tasks", [](const Trainer& self) { return self.tree.tasks.size(); });
+  define(t, "build_histograms", [](Trainer& self) { self.step.build(); });
+  t.def("adopt_own_splits", &Trainer::adopt_own_splits);
+  define(t, "partition_rows", &Trainer::partition_rows);
+  t.def("n_nodes", [](const Trainer& self) { return self.tree.nodes.size(); });
+  t.def("read_tree", [](const Trainer& self, Output<u8> nodes, Output<i64> counts) {
+    std::copy(self.tree.nodes.begin(), self.tree.nodes.end(), as<Node>(nodes));
+    self.count_rows(counts.data());
+  });
+}
+
+// The root's sums travel in front of the bounds.
+void bind_exchange(nb::class_<Trainer>& t) {
+  t.def("n_bounds", [](const Trainer& self) { return 1 + self.step.n_bounds(); });
+  define(t, "local_bounds", [](Trainer& self, Output<i64> bounds) {
+    *as<Sums>(bounds) = self.local_root;
+    self.step.local_bounds(as<Sums>(bounds) + 1);
+  });
+  t.def("plan_words", [](Trainer& self, Input<i64> bounds) {
+    if (self.tree.nodes.size() == 1) self.tree.set_root(*as<const Sums>(bounds));
+    return self.step.plan_words(as<const Sums>(bounds) + 1);
+  });
+  define(t, "pack", [](Trainer& self, Output<i64> words) { self.step.pack(words.data()); });
+  define(t, "search_owned", [](Trainer& self, Input<i64> words, Output<u8> splits) {
+    self.step.search_owned(words.data());
+    self.step.best_splits(as<Split>(splits));
+  });
+  t.def("adopt_splits", [](Trainer& self, Input<u8> splits, i64 n_ranks) {
+    self.adopt_splits(records<Split>(splits), n_ranks);
+  });
+}
+
+void bind_leaves(nb::class_<Trainer>& t) {
+  define(t, "add_own_values", [](Trainer& self) { self.add_leaf_values(nullptr); });
+  define(t, "add_leaf_values",
+         [](Trainer& self, Input<double> values) { self.add_leaf_values(values.data()); });
+  define(t, "count_residuals",
+         [](const Trainer& self, Input<u64> prefixes, i32 known, i32 width, Output<i64> counts) {
+           self.count_residuals(prefixes.data(), known, width, counts.data());
+         });
+  define(t, "sum_clipped_residuals",
+         [](const Trainer& self, Input<double> centres, double delta, Output<i64> sums) {
+           self.sum_clipped_residuals(centres.data(), delta, sums.data());
+         });
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module) {
+  nb::class_<Schedule>(module, "Schedule").def(nb::init<i64, i64, i64, bool>());
+  nb::class_<Ranks>(module, "Ranks").def(nb::init<bool, i32, i32>());
+  nb::class_<Trainer> trainer(module, "Trainer");
+  trainer.def("__init__", make_trainer, nb::arg("pool"), nb::arg("matrix"),
+              nb::arg("labels").noconvert(), nb::arg("weights").noconvert().none(),
+              nb::arg("scores").noconvert(), nb::arg("runs").noconvert(), nb::arg("loss"),
+              nb::arg("quantiles"), nb::arg("rules"), nb::arg("groups").noconvert(),
+              nb::arg("schedule"), nb::arg("total_rows"), nb::arg("ranks"), nb::keep_alive<1, 2>(),
+              nb::keep_alive<1, 3>());
+  bind_derivatives(trainer);
+  bind_tree_loop(trainer);
+  bind_exchange(trainer);
+  bind_leaves(trainer);
+
+  module.def(
+      "rank_queries",
+      [](ThreadPool& pool, Input<i64> starts, Input<i64> members, Input<double> gains,
+         Input<double> discounts, Input<double> scores, Input<double> foreign_scores,
+         Output<double> gradients, Output<double> hessians) {
+        const Queries queries = {static_cast<i64>(starts.size()) - 1, starts.data(), members.data(),
+                                 gains.data(), discounts.data()};
+        rank_queries(pool, queries, scores.data(), scores.size(), foreign_scores.data(),
+                     gradients.data(), hessians.data());
+      },
+      WithoutGil());
+}
+
+}  // namespace gbdist

@@ -1,0 +1,183 @@
+#include "cpu/binning/bin.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "common/bins.h"
+
+namespace gbdist {
+namespace {
+
+constexpr i32 kMostColumnsCopied = 64;
+constexpr i64 kTileRows = EdgeTree::kMostValues;
+
+// A multiple of the vector width, but not of 64: columns 4 KiB apart would share cache sets.
+i64 padded(i64 n_bins) {
+  const i64 length = n_bins <= 2 ? n_bins : divide_up(n_bins, 4) * 4;
+  return length % 64 == 0 ? length + 4 : length;
+}
+
+}  // namespace
+
+BinnedMatrix::BinnedMatrix(const BinSource& source) : n_columns(source.n_columns) {
+  i64 n_stored = 0;
+  const auto measure = [&](const auto& view) {
+    n_rows = view.n_rows;
+    sparse = view.kSparse;
+    if constexpr (std::decay_t<decltype(view)>::kSparse) {
+      n_stored = view.starts[n_rows] + n_rows * (n_columns - view.n_columns);
+    }
+  };
+  std::visit(measure, source.raw);
+
+  columns.assign(source.columns, source.columns + n_columns);
+  columns.emplace_back();
+  i64 position = 0;
+  for (Column& column : columns) {
+    const i64 n_bins = column.n_bins + column.has_missing;
+    column.offset = static_cast<i32>(position);
+    position += padded(n_bins);
+    longest = larger(longest, padded(n_bins));
+    wide_bins |= n_bins > 256;
+  }
+
+  if (sparse) {
+    blocks.push_back({0, n_columns, 0, nullptr});
+    row_starts = Buffer<i64>(n_rows + 1);
+    row_positions = Buffer<u32>(n_stored);
+    return;
+  }
+  i64 row_bytes = 0;
+  for (i32 first = 0; first < n_columns; first += kBlockColumns) {
+    Block block = {first, smaller(first + kBlockColumns, n_columns), 1, nullptr};
+    while (block.row_bytes < (block.end_column - first) * bin_bytes()) block.row_bytes *= 2;
+    blocks.push_back(block);
+    row_bytes += block.row_bytes;
+  }
+  const i64 even_rows = n_rows + n_rows % 2;
+  by_row_ = Buffer<u8>(even_rows * row_bytes);
+  for (Block& block : blocks) {
+    block.cells = by_row_.data() + even_rows * block.first_column * bin_bytes();
+  }
+  if (n_columns <= kMostColumnsCopied) by_column_ = Buffer<u8>(n_rows * n_columns * bin_bytes());
+}
+
+DenseColumn BinnedMatrix::dense_column(i32 column) const {
+  if (by_column_.data()) return {by_column_.data() + column * n_rows * bin_bytes(), bin_bytes()};
+  const Block& block = blocks[block_of(column)];
+  return {block.cells + (column - block.first_column) * bin_bytes(), block.row_bytes};
+}
+
+template <typename Bin, typename T>
+void BinnedMatrix::bin_tile(const DenseMatrix<T>& raw, const BinSource& source, i64 begin,
+                            i64 end) {
+  const i64 size = end - begin;
+  double values[kTileRows] = {};
+  i32 bins[kTileRows];
+  for (i32 c = 0; c < n_columns; ++c) {
+    if (c < raw.n_columns) {
+      for (i64 i = 0; i < size; ++i) values[i] = raw.at(begin + i, c);
+      trees_[c].find_bins(values, size, bins);
+    } else {
+      std::copy_n(source.extra_bins + (c - raw.n_columns) * n_rows + begin, size, bins);
+    }
+    const Block& block = blocks[block_of(c)];
+    const i64 stride = block.row_bytes / sizeof(Bin);
+    Bin* in_rows = reinterpret_cast<Bin*>(block.cells) + begin * stride + (c - block.first_column);
+    for (i64 i = 0; i < size; ++i) in_rows[i * stride] = bins[i];
+    if (by_column_.data()) {
+      std::copy_n(bins, size, reinterpret_cast<Bin*>(by_column_.data()) + c * n_rows + begin);
+    }
+  }
+}
+
+// Each tile packs its rows where their raw cells start, and then the gaps are closed.
+template <typename T>
+void BinnedMatrix::bin_sparse(ThreadPool& pool, const SparseMatrix<T>& raw, const BinSource& source,
+                              i64 begin, i64 end) {
+  constexpr i64 kCellsAhead = 8;
+  const i64 n_extra = n_columns - raw.n_columns, last_cell = raw.starts[n_rows] - 1;
+  const auto raw_start = [&](i64 row) { return raw.starts[row] + row * n_extra; };
+  pool.for_ranges(end - begin, kTileRows, [&](i64 first, i64 last, int) {
+    i64 kept = raw_start(begin + first);
+    const auto keep = [&](i32 c, i32 bin) {
+      row_positions[kept] = offset(c) + bin;
+      kept += bin != source.columns[c].zero_bin;
+    };
+    for (i64 row = begin + first; row < begin + last; ++row) {
+      for (i64 cell = raw.starts[row]; cell < raw.starts[row + 1]; ++cell) {
+        // With many columns, each cell's record and edges are far from the last one's.
+        const i32 far = raw.columns[smaller(cell + 2 * kCellsAhead, last_cell)];
+        const Column& near = source.columns[raw.columns[smaller(cell + kCellsAhead, last_cell)]];
+        __builtin_prefetch(&source.columns[far]);
+        __builtin_prefetch(&columns[far]);
+        __builtin_prefetch(source.edges + near.offset);
+        __builtin_prefetch(source.edges + near.offset + near.n_bins / 2);
+        const i32 c = raw.columns[cell];
+        keep(c, find_bin(source.columns[c], source.edges, raw.values[cell]));
+      }
+      for (i64 e = 0; e < n_extra; ++e)
+        keep(raw.n_columns + e, source.extra_bins[e * n_rows + row]);
+      row_starts[row + 1] = kept;
+    }
+  });
+  for (i64 first = begin; first < end; first += kTileRows) {
+    const i64 last = smaller(end, first + kTileRows), gap = raw_start(first) - row_starts[first];
+    if (gap == 0) continue;
+    std::memmove(&row_positions[row_starts[first]], &row_positions[raw_start(first)],
+                 (row_starts[last] - raw_start(first)) * sizeof(u32));
+    for (i64 row = first; row < last; ++row) row_starts[row + 1] -= gap;
+  }
+}
+
+void BinnedMatrix::bin_rows(ThreadPool& pool, const BinSource& source, i64 begin, i64 end) {
+  const auto bin = [&](const auto& view) {
+    if constexpr (std::decay_t<decltype(view)>::kSparse) {
+      bin_sparse(pool, view, source, begin, end);
+    } else {
+      trees_.resize(view.n_columns);
+      for (i32 c = 0; c < view.n_columns && begin == 0; ++c)
+        trees_[c].plant(source.columns[c], source.edges);
+      pool.for_ranges(end - begin, 4 * kTileRows, [&](i64 first, i64 last, int) {
+        for (i64 row = begin + first; row < begin + last; row += kTileRows) {
+          const i64 stop = smaller(begin + last, row + kTileRows);
+          wide_bins ? bin_tile<u16>(view, source, row, stop)
+                    : bin_tile<u8>(view, source, row, stop);
+        }
+      });
+    }
+  };
+  std::visit(bin, source.raw);
+}
+
+// Transposes a sparse matrix by counting. Each thread takes a share of the columns from every row.
+void BinnedMatrix::finish(ThreadPool& pool) {
+  trees_ = std::vector<EdgeTree>();
+  if (!sparse) return;
+  Buffer<i32> column_at(n_positions());
+  for (i32 c = 0; c < n_columns; ++c) std::fill_n(&column_at[offset(c)], length(c), c);
+  const auto for_cells = [&](auto visit) {
+    pool.for_ranges(n_columns, divide_up(n_columns, pool.size()), [&](i64 first, i64 last, int) {
+      const u32 low = offset(first), high = offset(last);
+      for (i64 row = 0; row < n_rows; ++row) {
+        u32* end = &row_positions[row_starts[row + 1]];
+        const u32* cell = std::lower_bound(&row_positions[row_starts[row]], end, low);
+        for (; cell < end && *cell < high; ++cell) visit(row, column_at[*cell], *cell);
+      }
+    });
+  };
+  // Column c's count starts two places on, so that filling leaves every start in its own place.
+  column_starts = Buffer<i64>(n_columns + 2);
+  for_cells([&](i64, i32 c, u32) { ++column_starts[c + 2]; });
+  for (i32 c = 0; c < n_columns; ++c) column_starts[c + 2] += column_starts[c + 1];
+  column_rows = Buffer<u32>(row_starts[n_rows]);
+  column_bins = Buffer<u16>(row_starts[n_rows]);
+  for_cells([&](i64 row, i32 c, u32 position) {
+    const i64 cell = column_starts[c + 1]++;
+    column_rows[cell] = row;
+    column_bins[cell] = position - offset(c);
+  });
+}
+
+}  // namespace gbdist

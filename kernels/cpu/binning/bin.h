@@ -1,0 +1,86 @@
+// The training matrix as bin numbers, laid out for the two loops that read it.
+//
+// Histograms read whole rows. A dense matrix is cut into blocks of up to 32 columns, each stored
+// row by row, so that a block's histograms stay in cache and a row never straddles a cache line. A
+// sparse matrix is one block, which lists the histogram positions of each row's non-zero bins.
+//
+// The partition reads one column at a time, from a second copy stored by column. A wide dense
+// matrix has none, since there the partition is a small part of the work.
+#pragma once
+
+#include <vector>
+
+#include "common/records.h"
+#include "cpu/binning/edge_tree.h"
+#include "cpu/runtime/buffer.h"
+#include "cpu/runtime/matrix.h"
+#include "cpu/runtime/thread_pool.h"
+
+namespace gbdist {
+
+constexpr i32 kBlockColumns = 32;
+
+struct Block {
+  i32 first_column, end_column;
+  i32 row_bytes;
+  u8* cells;
+};
+
+// Bin (row) is at cells + row * stride.
+struct DenseColumn {
+  const u8* cells;
+  i64 stride;
+};
+
+// What is binned: the raw matrix, and after its columns any that are bins already.
+struct BinSource {
+  const Matrix& raw;
+  const Column* columns;
+  i32 n_columns;
+  const double* edges;
+  const u8* extra_bins;  // [column][row]
+};
+
+class BinnedMatrix {
+ public:
+  explicit BinnedMatrix(const BinSource& source);
+
+  // To be called on consecutive stretches of the rows, and then `finish`.
+  void bin_rows(ThreadPool& pool, const BinSource& source, i64 begin, i64 end);
+  void finish(ThreadPool& pool);
+
+  DenseColumn dense_column(i32 column) const;
+  i32 block_of(i32 column) const { return sparse ? 0 : column / kBlockColumns; }
+
+  // The positions that a column takes in a histogram: its bins, and padding that stays empty.
+  i64 offset(i32 column) const { return static_cast<u32>(columns[column].offset); }
+  i64 length(i32 column) const { return offset(column + 1) - offset(column); }
+  i64 n_positions() const { return offset(n_columns); }
+
+  i64 n_rows;
+  i32 n_columns;
+  bool sparse;
+  bool wide_bins = false;       // Whether a dense bin takes two bytes.
+  i64 longest = 0;              // The largest `length`.
+  std::vector<Column> columns;  // With offsets of our own, and one more entry for the end.
+  std::vector<Block> blocks;
+
+  // For sparse matrices.
+  Buffer<i64> row_starts, column_starts;
+  Buffer<u32> row_positions, column_rows;
+  Buffer<u16> column_bins;
+
+ private:
+  template <typename Bin, typename T>
+  void bin_tile(const DenseMatrix<T>& raw, const BinSource& source, i64 begin, i64 end);
+  template <typename T>
+  void bin_sparse(ThreadPool& pool, const SparseMatrix<T>& raw, const BinSource& source, i64 begin,
+                  i64 end);
+
+  i64 bin_bytes() const { return wide_bins ? 2 : 1; }
+
+  std::vector<EdgeTree> trees_;
+  Buffer<u8> by_row_, by_column_;
+};
+
+}  // namespace gbdist

@@ -1,0 +1,88 @@
+// Prediction on the CPU. Whichever method runs, a row reaches the leaves that `goes_left` leads it
+// to, and their values are added in the order of the trees.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/forest.h"
+#include "cpu/runtime/matrix.h"
+#include "cpu/runtime/thread_pool.h"
+
+namespace gbdist {
+
+// A borrowed forest, which gbdist/model/tree_checks.py would accept.
+struct ForestView {
+  const ForestNode* nodes;
+  const i64* tree_starts;
+  const u32* category_bits;
+  i64 n_trees;
+  i64 n_outputs;
+
+  i64 n_nodes() const { return tree_starts[n_trees]; }
+};
+
+// The columns that a forest reads, in ascending order. A column's position here is its *slot*.
+class UsedColumns {
+ public:
+  explicit UsedColumns(const ForestView& forest);
+
+  i64 size() const { return static_cast<i64>(columns_.size()); }
+  i32 column(i64 slot) const { return columns_[slot]; }
+  // The columns that a matrix needs at least.
+  i64 width() const { return static_cast<i64>(slots_.size()); }
+  // -1 for a column that is not read.
+  i32 slot(i64 column) const { return column < width() ? slots_[column] : -1; }
+
+  // Calls visit(row within the block, slot, value) for the stored cells of a block of rows.
+  template <typename Form, typename Visit>
+  void visit_cells(const Form& matrix, i64 first_row, i64 n_rows, Visit visit) const {
+    for (i64 row = 0; row < n_rows; ++row) {
+      if constexpr (Form::kSparse) {
+        const i64* starts = matrix.starts + first_row + row;
+        for (i64 entry = starts[0]; entry < starts[1]; ++entry) {
+          const i32 found = slot(matrix.columns[entry]);
+          if (found >= 0) visit(row, found, matrix.values[entry]);
+        }
+      } else {
+        for (i64 each = 0; each < size(); ++each) {
+          visit(row, each, matrix.at(first_row + row, column(each)));
+        }
+      }
+    }
+  }
+
+ private:
+  std::vector<i32> columns_, slots_;
+};
+
+// Where the results for a matrix go. One of the two is null.
+struct Destination {
+  double* scores;  // (outputs, rows); leaf values are added to it.
+  i32* leaves;     // (rows, trees)
+};
+
+// The largest T that is not above `threshold`: values of type T compare with both alike.
+template <typename T>
+T round_down(double threshold) {
+  const T nearest = static_cast<T>(threshold);
+  if constexpr (sizeof(T) == sizeof(double)) return nearest;
+  return nearest > threshold ? __builtin_nextafterf(nearest, -__builtin_inff()) : nearest;
+}
+
+// A forest laid out for prediction. Any number of threads may use it at once.
+class Predictor {
+ public:
+  virtual ~Predictor() = default;
+  // Does the rows from `begin` to `end` of the matrix.
+  virtual void run(ThreadPool& pool, const Matrix& matrix, i64 begin, i64 end,
+                   Destination destination) const = 0;
+};
+
+// The forest and its columns must outlive a predictor. A walker suits any forest and few rows; a
+// slicer is quicker on many rows, takes any form of matrix, and needs trees of at most 2^16 leaves.
+std::unique_ptr<Predictor> make_slicer(const ForestView& forest, const UsedColumns& used);
+std::unique_ptr<Predictor> make_walker(const ForestView& forest, const UsedColumns& used,
+                                       const Matrix& form);
+
+}  // namespace gbdist

@@ -1,0 +1,97 @@
+#include "cpu/predict/shap.h"
+
+#include <algorithm>
+
+#include "cpu/runtime/dispatch.h"
+
+namespace gbdist {
+namespace {
+
+constexpr i32 kWideBlock = 32;
+constexpr i32 kNarrowBlock = 4;  // For a few rows, which would leave most lanes of a wide one idle.
+
+template <i32 kLanes>
+class BlockExplainer {
+ public:
+  BlockExplainer(const ForestView& forest, const UsedColumns& used, const ShapTable& table)
+      : forest_(forest),
+        used_(used),
+        table_(table),
+        values_(used.size() * kLanes),
+        contributions_(used.size() * kLanes) {}
+
+  template <typename Form>
+  void load_rows(const Form& matrix, i64 first_row, i64 n_rows) {
+    std::fill(values_.begin(), values_.end(), 0.0);
+    used_.visit_cells(matrix, first_row, n_rows, [&](i64 row, i64 slot, double value) {
+      values_[slot * kLanes + row] = value;
+    });
+  }
+
+  // `result` starts at the block's first row.
+  void explain(double* result, i64 n_rows, i64 n_columns) {
+    const ShapPass* const last = table_.passes + table_.n_passes;
+    for (const ShapPass *begin = table_.passes, *end = begin; begin < last; begin = end) {
+      while (end < last && end->output == begin->output) ++end;
+      const auto each_cell = [&](auto move) {
+        for (i64 row = 0; row < n_rows; ++row) {
+          double* cells = result + (row * forest_.n_outputs + begin->output) * (n_columns + 1);
+          for (i64 slot = 0; slot < used_.size(); ++slot) {
+            move(cells[used_.column(slot)], contributions_[slot * kLanes + row]);
+          }
+        }
+      };
+      // Going on from the sums so far makes the result independent of how passes are batched.
+      each_cell([](double cell, double& lane) { lane = cell; });
+      run_passes(begin, end);
+      each_cell([](double& cell, double lane) { cell = lane; });
+    }
+  }
+
+ private:
+  void run_passes(const ShapPass* begin, const ShapPass* end) {
+    vectorised([&] {
+      alignas(64) i64 states[kShapMaxDepth * kLanes];
+      alignas(64) double kept[kShapMaxDepth * kShapPoints * kLanes];
+      const ShapWalk<kLanes> walk = {forest_.category_bits, kLanes, values_.data(),
+                                     contributions_.data(), states, kept};
+      for (const ShapPass* pass = begin; pass < end; ++pass) {
+        walk.run(forest_.nodes + pass->first_node, table_.entries + pass->first_entry);
+      }
+    });
+  }
+
+  const ForestView& forest_;
+  const UsedColumns& used_;
+  const ShapTable& table_;
+  std::vector<double> values_, contributions_;
+};
+
+template <i32 kLanes>
+void explain_blocks(ThreadPool& pool, const ForestView& forest, const UsedColumns& used,
+                    const ShapTable& table, const Matrix& matrix, i64 begin, i64 end,
+                    double* result) {
+  const i64 n_columns = std::visit([](auto view) { return view.n_columns; }, matrix);
+  std::vector<std::unique_ptr<BlockExplainer<kLanes>>> explainers(pool.size());
+  pool.for_ranges(end - begin, kLanes, [&](i64 from, i64 to, int thread) {
+    if (!explainers[thread]) {
+      explainers[thread] = std::make_unique<BlockExplainer<kLanes>>(forest, used, table);
+    }
+    BlockExplainer<kLanes>& explainer = *explainers[thread];
+    const i64 row = begin + from;
+    std::visit([&](const auto& view) { explainer.load_rows(view, row, to - from); }, matrix);
+    explainer.explain(result + row * forest.n_outputs * (n_columns + 1), to - from, n_columns);
+  });
+}
+
+}  // namespace
+
+void add_shap_values(ThreadPool& pool, const ForestView& forest, const UsedColumns& used,
+                     const ShapTable& table, const Matrix& matrix, i64 begin, i64 end,
+                     double* result) {
+  const bool is_few = end - begin <= 2 * kNarrowBlock * pool.size();
+  const auto explain = is_few ? explain_blocks<kNarrowBlock> : explain_blocks<kWideBlock>;
+  explain(pool, forest, used, table, matrix, begin, end, result);
+}
+
+}  // namespace gbdist

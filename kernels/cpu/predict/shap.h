@@ -1,0 +1,21 @@
+// TreeSHAP on the CPU: threads take blocks of rows, and a block's rows are vector lanes.
+#pragma once
+
+#include "common/shap.h"
+#include "cpu/predict/predict.h"
+
+namespace gbdist {
+
+struct ShapTable {
+  const ShapPass* passes;  // Ordered by output.
+  i64 n_passes;
+  const ShapNode* entries;
+};
+
+// Adds the table's part for the rows from `begin` to `end` to (rows, outputs, columns + 1)
+// `result`.
+void add_shap_values(ThreadPool& pool, const ForestView& forest, const UsedColumns& used,
+                     const ShapTable& table, const Matrix& matrix, i64 begin, i64 end,
+                     double* result);
+
+}  // namespace gbdist

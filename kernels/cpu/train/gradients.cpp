@@ -1,0 +1,197 @@
+#include "cpu/train/gradients.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "common/lambdarank.h"
+#include "common/losses.h"
+#include "cpu/runtime/dispatch.h"
+
+namespace gbdist {
+namespace {
+
+constexpr i64 kTileRows = 256;
+constexpr i64 kGrain = 32 * kTileRows;
+
+struct Tile {
+  double gradients[kTileRows];
+  double hessians[kTileRows];
+};
+
+template <i32 kKind>
+void fill_tile(double parameter, double quantile, const double* labels, const double* scores,
+               i64 size, Tile& __restrict tile) {
+  for (i64 i = 0; i < size; ++i) {
+    const Derivatives d = derivatives(kKind, parameter, quantile, labels[i], scores[i]);
+    tile.gradients[i] = d.gradient;
+    tile.hessians[i] = d.hessian;
+  }
+}
+
+// The kind is made a constant, so that the loop has no branch and vectorises.
+void fill_tile(const Loss& loss, double quantile, const double* labels, const double* scores,
+               i64 size, Tile& tile) {
+  const double p = loss.parameter;
+  vectorised([&] {
+    switch (loss.kind) {
+      case kQuantile:
+        return fill_tile<kQuantile>(p, quantile, labels, scores, size, tile);
+      case kHuber:
+        return fill_tile<kHuber>(p, quantile, labels, scores, size, tile);
+      case kPoisson:
+        return fill_tile<kPoisson>(p, quantile, labels, scores, size, tile);
+      case kGamma:
+        return fill_tile<kGamma>(p, quantile, labels, scores, size, tile);
+      case kTweedie:
+        return fill_tile<kTweedie>(p, quantile, labels, scores, size, tile);
+      case kLogistic:
+        return fill_tile<kLogistic>(p, quantile, labels, scores, size, tile);
+      default:
+        return fill_tile<kSquaredError>(p, quantile, labels, scores, size, tile);
+    }
+  });
+}
+
+// softmax_of, with the loop over rows innermost.
+struct SoftmaxTile {
+  double largest[kTileRows];
+  double total[kTileRows];
+
+  void prepare(const double* __restrict scores, i64 stride, i32 n_classes, i64 size) {
+    std::copy_n(scores, size, largest);
+    std::fill_n(total, size, 0.0);
+    for (i32 k = 1; k < n_classes; ++k) {
+      for (i64 i = 0; i < size; ++i) largest[i] = larger(largest[i], scores[k * stride + i]);
+    }
+    for (i32 k = 0; k < n_classes; ++k) {
+      for (i64 i = 0; i < size; ++i) total[i] += portable_exp(scores[k * stride + i] - largest[i]);
+    }
+  }
+
+  void fill(double factor, double label, const double* labels, const double* scores, i64 size,
+            Tile& __restrict tile) const {
+    for (i64 i = 0; i < size; ++i) {
+      const double probability = Softmax{largest[i], total[i]}.probability(scores[i]);
+      const Derivatives d = softmax_derivatives(probability, labels[i] == label, factor);
+      tile.gradients[i] = d.gradient;
+      tile.hessians[i] = d.hessian;
+    }
+  }
+};
+
+}  // namespace
+
+Gradients::Gradients(const Targets& targets, const Loss& loss, const double* quantiles)
+    : targets_(targets),
+      loss_(loss),
+      quantiles_(loss.n_outputs),
+      peaks_(loss.n_outputs),
+      pairs_(targets.n_rows * loss.n_outputs) {
+  if (loss.kind == kQuantile) std::copy_n(quantiles, loss.n_outputs, quantiles_.begin());
+}
+
+void Gradients::supply(const double* gradients, const double* hessians) {
+  supplied_gradients_ = gradients;
+  supplied_hessians_ = hessians;
+}
+
+// Calls use(output, first row, rows, gradients, hessians) on tiles that cover [begin, end).
+template <typename Use>
+void Gradients::for_outputs(i64 begin, i64 end, Use use) const {
+  if (loss_.kind == kSupplied && !supplied_gradients_) {
+    throw std::logic_error("No derivatives were supplied.");
+  }
+  Tile tile;
+  SoftmaxTile softmax;
+  for (i64 row = begin; row < end; row += kTileRows) {
+    const i64 size = smaller(kTileRows, end - row), stride = targets_.n_rows;
+    const double *labels = targets_.labels + row, *scores = targets_.scores + row;
+    if (loss_.kind == kSoftmax) {
+      vectorised([&] { softmax.prepare(scores, stride, loss_.n_outputs, size); });
+    }
+    for (i32 k = 0; k < loss_.n_outputs; ++k) {
+      const double *gradients = tile.gradients, *hessians = tile.hessians;
+      if (loss_.kind == kSupplied) {
+        gradients = supplied_gradients_ + k * stride + row;
+        hessians = supplied_hessians_ + k * stride + row;
+      } else if (loss_.kind == kSoftmax) {
+        vectorised(
+            [&] { softmax.fill(loss_.parameter, k, labels, scores + k * stride, size, tile); });
+      } else {
+        fill_tile(loss_, quantiles_[k], labels, scores + k * stride, size, tile);
+      }
+      vectorised([&] { use(k, row, size, gradients, hessians); });
+    }
+  }
+}
+
+void Gradients::measure(ThreadPool& pool, Peaks* peaks) const {
+  const i64 stride = loss_.n_outputs + 8;  // Keeps each thread's peaks on cache lines of their own.
+  std::vector<Peaks> by_thread(pool.size() * stride, Peaks{0, 0});
+  const auto raise = [](Peaks& peak, i64 gradient, i64 hessian) {
+    peak = {larger(peak.gradient, gradient), larger(peak.hessian, hessian)};
+  };
+  pool.for_ranges(targets_.n_rows, kGrain, [&](i64 begin, i64 end, int thread) {
+    for_outputs(begin, end, [&](i32 k, i64, i64 size, const double* g, const double* h) {
+      Peaks peak = {0, 0};
+      for (i64 i = 0; i < size; ++i) raise(peak, peak_of(g[i]), peak_of(h[i]));
+      raise(by_thread[thread * stride + k], peak.gradient, peak.hessian);
+    });
+  });
+  for (i32 k = 0; k < loss_.n_outputs; ++k) {
+    peaks[k] = {0, 0};
+    for (int thread = 0; thread < pool.size(); ++thread) {
+      const Peaks& found = by_thread[thread * stride + k];
+      raise(peaks[k], found.gradient, found.hessian);
+    }
+  }
+}
+
+void Gradients::round(ThreadPool& pool, const Peaks* peaks) {
+  std::copy_n(peaks, loss_.n_outputs, peaks_.begin());
+  pool.for_ranges(targets_.n_rows, kGrain, [&](i64 begin, i64 end, int) {
+    for_outputs(begin, end, [&](i32 k, i64 row, i64 size, const double* g, const double* h) {
+      const Scales scales = scales_of(peaks[k]);
+      GradientPair* pairs = &pairs_[k * targets_.n_rows + row];
+      for (i64 i = 0; i < size; ++i) pairs[i] = to_fixed_point({g[i], h[i]}, scales);
+    });
+  });
+}
+
+void rank_queries(ThreadPool& pool, const Queries& queries, const double* scores, i64 n_rows,
+                  const double* foreign_scores, double* gradients, double* hessians) {
+  pool.for_ranges(queries.n_queries, 16, [&](i64 begin, i64 end, int) {
+    std::vector<i32> order;
+    std::vector<double> ranked_scores, ranked_gains;
+    for (i64 query = begin; query < end; ++query) {
+      const i64 start = queries.starts[query];
+      const i32 size = queries.starts[query + 1] - start;
+      const i64* members = queries.members + start;
+      const auto score = [&](i32 m) {
+        return members[m] < n_rows ? scores[members[m]] : foreign_scores[members[m] - n_rows];
+      };
+      order.resize(size);
+      std::iota(order.begin(), order.end(), 0);
+      // Unlike std::sort, this stays within bounds if a score is NaN.
+      std::stable_sort(order.begin(), order.end(),
+                       [&](i32 a, i32 b) { return ranks_before(score(a), a, score(b), b); });
+      ranked_scores.resize(size);
+      ranked_gains.resize(size);
+      for (i32 place = 0; place < size; ++place) {
+        ranked_scores[place] = score(order[place]);
+        ranked_gains[place] = queries.gains[start + order[place]];
+      }
+      for (i32 place = 0; place < size; ++place) {
+        const i64 row = members[order[place]];
+        if (row >= n_rows) continue;
+        const Derivatives d = lambdarank_derivatives(ranked_scores.data(), ranked_gains.data(),
+                                                     queries.discounts, size, place);
+        gradients[row] = d.gradient;
+        hessians[row] = d.hessian;
+      }
+    }
+  });
+}
+
+}  // namespace gbdist

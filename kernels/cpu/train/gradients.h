@@ -1,0 +1,59 @@
+// Every row's derivatives for every output, in fixed point.
+#pragma once
+
+#include <vector>
+
+#include "common/fixed_point.h"
+#include "cpu/runtime/buffer.h"
+#include "cpu/runtime/thread_pool.h"
+
+namespace gbdist {
+
+// What a rank knows of its rows besides their features. The arrays are borrowed.
+struct Targets {
+  i64 n_rows;
+  const double* labels;
+  const double* weights;  // Null for all 1.
+  double* scores;         // [output][row]
+};
+
+// The record Queries of gbdist/backends/protocol.py.
+struct Queries {
+  i64 n_queries;
+  const i64* starts;
+  const i64* members;
+  const double* gains;
+  const double* discounts;
+};
+
+class Gradients {
+ public:
+  Gradients(const Targets& targets, const Loss& loss, const double* quantiles);
+
+  // For a loss of kind kSupplied: both are [output][row], and are read by `measure` and `round`.
+  void supply(const double* gradients, const double* hessians);
+
+  void measure(ThreadPool& pool, Peaks* peaks) const;
+  void round(ThreadPool& pool, const Peaks* peaks);
+
+  const Peaks& peaks(i32 output) const { return peaks_[output]; }
+  const GradientPair* pairs(i32 output) const { return &pairs_[output * targets_.n_rows]; }
+
+ private:
+  template <typename Use>
+  void for_outputs(i64 begin, i64 end, Use use) const;
+
+  Targets targets_;
+  Loss loss_;
+  std::vector<double> quantiles_;
+  const double* supplied_gradients_ = nullptr;
+  const double* supplied_hessians_ = nullptr;
+  std::vector<Peaks> peaks_;
+  Buffer<GradientPair> pairs_;
+};
+
+// The LambdaRank derivatives of the local rows.
+void rank_queries(ThreadPool& pool, const Queries& queries, const double* scores, i64 n_rows,
+                  const double* foreign_scores, double* gradients, double* hessians);
+
+}  // namespace gbdist

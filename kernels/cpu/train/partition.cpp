@@ -1,0 +1,221 @@
+#include "cpu/train/partition.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "common/bins.h"
+#include "common/random.h"
+#include "cpu/runtime/dispatch.h"
+
+namespace gbdist {
+namespace {
+
+constexpr i64 kStripeRows = 32768;
+constexpr i64 kRowsWorthAThread = 4096;
+constexpr u32 kTileRows = 256;
+
+// Appends each row to `left` or `right`, and returns how many went left. `left` may trail `rows`.
+u32 deal(const u32* rows, const u8* sides, u32 size, u32* left, u32* right) {
+  u32 n_left = 0;
+  for (u32 i = 0; i < size; ++i) {
+    const u32 row = rows[i];
+    left[n_left] = row;
+    right[i - n_left] = row;
+    n_left += sides[i];
+  }
+  return n_left;
+}
+
+#if defined(__x86_64__)
+GBDIST_AVX512 u32 deal_avx512(const u32* rows, const u8* sides, u32 size, u32* left, u32* right) {
+  u32 n_left = 0, i = 0;
+  for (; i + 16 <= size; i += 16) {
+    const __m512i batch = _mm512_loadu_si512(rows + i);
+    const __m128i flags = _mm_loadu_si128(reinterpret_cast<const __m128i*>(sides + i));
+    const __mmask16 mask = _mm_test_epi8_mask(flags, flags);
+    _mm512_storeu_si512(left + n_left, _mm512_mask_compress_epi32(batch, mask, batch));
+    _mm512_storeu_si512(right + i - n_left, _mm512_mask_compress_epi32(batch, ~mask, batch));
+    n_left += __builtin_popcount(mask);
+  }
+  return n_left + deal(rows + i, sides + i, size - i, left + n_left, right + i - n_left);
+}
+#endif
+
+// A stable partition, which returns the size of the left part. Looking up a tile's sides before
+// moving its rows keeps the slow loads independent of each other.
+template <typename GoesLeft>
+u32 divide_rows(u32* rows, u32 size, u32* right_rows, GoesLeft goes_left) {
+  auto* dealer = deal;
+#if defined(__x86_64__)
+  if (instruction_set() == InstructionSet::kAvx512) dealer = deal_avx512;
+#endif
+  u32 n_left = 0;
+  u8 sides[kTileRows];
+  for (u32 done = 0; done < size; done += kTileRows) {
+    const u32 tile = smaller(kTileRows, size - done);
+    const u32* from = rows + done;
+#pragma GCC unroll 4
+    for (u32 i = 0; i < tile; ++i) sides[i] = goes_left(from[i]);
+    n_left += dealer(from, sides, tile, rows + n_left, right_rows + done - n_left);
+  }
+  std::memcpy(rows + n_left, right_rows, (size - n_left) * sizeof(u32));
+  return n_left;
+}
+
+// Enough stripes to fit the cache and to share among threads, but few if the tree may have so many
+// nodes that their spans would outweigh the rows.
+i32 count_stripes(i64 n_rows, i64 most_nodes, int n_threads) {
+  const i64 for_cache = smaller(n_rows / kStripeRows, n_rows / (16 * most_nodes));
+  const i64 for_threads = smaller<i64>(n_threads, n_rows / kRowsWorthAThread);
+  const i64 wanted = divide_up(larger(for_cache, 1ll), larger(for_threads, 1ll)) * for_threads;
+  return larger(smaller(wanted, 8 * n_rows / most_nodes), 1ll);
+}
+
+}  // namespace
+
+Partition::Cursor::Cursor(const Partition& partition, i32 node, i64 skipped, i64 count)
+    : rows_(partition.rows_.data()), span_(&partition.span(node, 0)), left_(count) {
+  while (count > 0 && skipped >= span_->end - span_->begin) {
+    skipped -= span_->end - span_->begin;
+    ++span_;
+  }
+  at_ = span_->begin + skipped;
+}
+
+i32 Partition::Cursor::take(u32* rows, i32 most) {
+  const i32 total = smaller<i64>(most, left_);
+  for (i64 taken = 0; taken < total;) {
+    if (at_ == span_->end) at_ = (++span_)->begin;
+    const i64 size = smaller(total - taken, span_->end - at_);
+    std::memcpy(rows + taken, rows_ + at_, size * sizeof(u32));
+    taken += size;
+    at_ += size;
+  }
+  left_ -= total;
+  return total;
+}
+
+Partition::Partition(const BinnedMatrix& matrix, i64 most_nodes, int n_threads)
+    : matrix_(matrix),
+      n_stripes_(count_stripes(matrix.n_rows, most_nodes, n_threads)),
+      stripe_rows_(divide_up(matrix.n_rows, n_stripes_)),
+      rows_(matrix.n_rows),
+      scratch_(n_threads) {}
+
+i64 Partition::count(i32 node, i32 n_sections) const {
+  i64 total = 0;
+  for (i32 s = 0; s < n_sections; ++s) total += span(node, s).end - span(node, s).begin;
+  return total;
+}
+
+void Partition::reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs) {
+  const bool sampling = draws.row_threshold < 1ull << 32;
+  n_sections_ = sampling ? 2 * n_stripes_ : n_stripes_;
+  spans_.resize(n_sections_);
+  pool.for_each(n_stripes_, [&](i64 stripe, int thread) {
+    const u32 begin = smaller(stripe * stripe_rows_, matrix_.n_rows);
+    const u32 end = smaller(begin + stripe_rows_, matrix_.n_rows);
+    std::iota(&rows_[begin], &rows_[end], begin);
+    span(0, stripe) = {begin, end};
+    if (!sampling) return;
+    const auto is_sampled = [&](u32 row) {
+      return row_is_sampled(draws, global_row(runs, n_runs, row));
+    };
+    u32* unsampled = scratch_[thread].right_rows.reserve(stripe_rows_);
+    const u32 middle = begin + divide_rows(&rows_[begin], end - begin, unsampled, is_sampled);
+    span(0, stripe).end = middle;
+    span(0, n_stripes_ + stripe) = {middle, end};
+  });
+}
+
+u32 Partition::divide_dense(const Span& part, i32 column, const u8* sides, Scratch& scratch) {
+  const auto [cells, stride] = matrix_.dense_column(column);
+  const auto divide_by = [&](auto goes_left) {
+    return divide_rows(&rows_[part.begin], part.end - part.begin, scratch.right_rows.data(),
+                       goes_left);
+  };
+  if (stride == 1) return divide_by([=, at = cells](u32 row) { return sides[at[row]]; });
+  if (!matrix_.wide_bins) {
+    return divide_by([=, at = cells, step = stride](u32 row) { return sides[at[row * step]]; });
+  }
+  return divide_by([=, at = reinterpret_cast<const u16*>(cells), step = stride / 2](u32 row) {
+    return sides[at[row * step]];
+  });
+}
+
+u32 Partition::divide_sparse(const Span& part, i32 column, const u8* sides, Scratch& scratch) {
+  const Column& record = matrix_.columns[column];
+  u32* rows = &rows_[part.begin];
+  const u32 size = part.end - part.begin, lowest = rows[0];
+  u32* stored = matrix_.column_rows.data();
+  u32* stored_end = stored + matrix_.column_starts[column + 1];
+  u32* first = std::lower_bound(stored + matrix_.column_starts[column], stored_end, lowest);
+  const u32* last = std::upper_bound(first, stored_end, rows[size - 1]);
+
+  if (last - first > 16ll * size) {  // Searching each row is then less work.
+    const u32* positions = matrix_.row_positions.data();
+    const i64* starts = matrix_.row_starts.data();
+    return divide_rows(rows, size, scratch.right_rows.data(), [&](u32 row) {
+      return sides[sparse_bin(record, positions + starts[row], positions + starts[row + 1])];
+    });
+  }
+  u8* flipped = scratch.flipped.reserve(stripe_rows_);
+  const u8 zero_side = sides[record.zero_bin];
+  for (const u32* cell = first; cell < last; ++cell) {
+    flipped[*cell - lowest] = sides[matrix_.column_bins[cell - stored]] ^ zero_side;
+  }
+  const u32 n_left = divide_rows(rows, size, scratch.right_rows.data(),
+                                 [=](u32 row) { return flipped[row - lowest] ^ zero_side; });
+  for (const u32* cell = first; cell < last; ++cell) flipped[*cell - lowest] = 0;
+  return n_left;
+}
+
+void Partition::divide(ThreadPool& pool, const std::vector<Node>& nodes,
+                       const std::vector<i32>& opened) {
+  spans_.resize(nodes.size() * n_sections_);
+  sides_.clear();
+  side_starts_.clear();
+  i64 n_rows = 0;
+  for (const i32 index : opened) {
+    const Split& split = nodes[index].split;
+    const Column& column = matrix_.columns[split.column];
+    side_starts_.push_back(sides_.size());
+    sides_.resize(sides_.size() + column.n_bins + 1);
+    u8* sides = &sides_[side_starts_.back()];
+    for (i32 bin = 0; bin <= column.n_bins; ++bin) sides[bin] = goes_left(split, column, bin);
+    n_rows += all_rows(index);
+  }
+
+  const i64 n_opened = opened.size();
+  const i64 n_groups = smaller(n_opened, divide_up(2 * pool.size(), n_stripes_));
+  const i64 n_items = n_stripes_ * n_groups;
+  const auto divide_items = [&](i64 first, i64 last, int thread) {
+    Scratch& scratch = scratch_[thread];
+    scratch.right_rows.reserve(stripe_rows_);
+    for (i64 item = first; item < last; ++item) {
+      const i64 stripe = item % n_stripes_, group = item / n_stripes_;
+      for (i64 i = group * n_opened / n_groups; i < (group + 1) * n_opened / n_groups; ++i) {
+        const Node& node = nodes[opened[i]];
+        const u8* sides = &sides_[side_starts_[i]];
+        for (i32 s = stripe; s < n_sections_; s += n_stripes_) {
+          const Span part = span(opened[i], s);
+          u32 middle = part.begin;
+          if (part.begin < part.end) {
+            middle += matrix_.sparse ? divide_sparse(part, node.split.column, sides, scratch)
+                                     : divide_dense(part, node.split.column, sides, scratch);
+          }
+          span(node.left, s) = {part.begin, middle};
+          span(node.left + 1, s) = {middle, part.end};
+        }
+      }
+    }
+  };
+  pool.for_ranges(n_items, n_rows < 2 * kRowsWorthAThread ? larger(n_items, 1ll) : 1, divide_items);
+}
+
+}  // namespace gbdist

@@ -1,0 +1,82 @@
+// Which rows are in which node.
+//
+// The rows are cut into stripes, and each stripe keeps its own list of its rows, grouped by node
+// and ascending within one. A thread then divides all of a stripe's nodes, or updates its scores,
+// inside a few hundred kilobytes that no other thread writes. Rows that a tree did not sample form
+// a second section of their stripe, which follows the splits but is in no histogram.
+#pragma once
+
+#include <vector>
+
+#include "cpu/binning/bin.h"
+
+namespace gbdist {
+
+class Partition {
+ public:
+  struct Span {
+    u32 begin, end;
+  };
+
+  // Hands out a node's sampled rows in order.
+  class Cursor {
+   public:
+    Cursor(const Partition& partition, i32 node, i64 skipped, i64 count);
+    // Copies up to `most` rows, and returns how many.
+    i32 take(u32* rows, i32 most);
+    i64 left() const { return left_; }
+
+   private:
+    const u32* rows_;
+    const Span* span_;
+    i64 at_, left_;
+  };
+
+  Partition(const BinnedMatrix& matrix, i64 most_nodes, int n_threads);
+
+  // Puts all rows in the root.
+  void reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs);
+
+  // Divides the rows of nodes that were just opened between their children.
+  void divide(ThreadPool& pool, const std::vector<Node>& nodes, const std::vector<i32>& opened);
+
+  i64 sampled_rows(i32 node) const { return count(node, n_stripes_); }
+  i64 all_rows(i32 node) const { return count(node, n_sections_); }
+
+  i32 n_stripes() const { return n_stripes_; }
+
+  // Calls visit(row) on a node's rows in one stripe.
+  template <typename Visit>
+  void for_rows(i32 node, i32 stripe, bool sampled_only, Visit visit) const {
+    for (i32 s = stripe; s < (sampled_only ? n_stripes_ : n_sections_); s += n_stripes_) {
+      const Span part = span(node, s);
+      for (u32 at = part.begin; at < part.end; ++at) visit(rows_[at]);
+    }
+  }
+
+ private:
+  struct Scratch {
+    Buffer<u32> right_rows;
+    Buffer<u8> flipped;  // For sparse columns; all 0 between uses.
+  };
+
+  const Span& span(i32 node, i32 section) const {
+    return spans_[i64{node} * n_sections_ + section];
+  }
+  Span& span(i32 node, i32 section) { return spans_[i64{node} * n_sections_ + section]; }
+  i64 count(i32 node, i32 n_sections) const;
+  u32 divide_dense(const Span& part, i32 column, const u8* sides, Scratch& scratch);
+  u32 divide_sparse(const Span& part, i32 column, const u8* sides, Scratch& scratch);
+
+  const BinnedMatrix& matrix_;
+  i32 n_stripes_;
+  i64 stripe_rows_;
+  i32 n_sections_ = 0;  // The sampled section of every stripe, then the others if there are any.
+  Buffer<u32> rows_;
+  std::vector<Span> spans_;  // [node][section]
+  std::vector<u8> sides_;    // For each opened node, whether each bin of its column goes left.
+  std::vector<i64> side_starts_;
+  std::vector<Scratch> scratch_;
+};
+
+}  // namespace gbdist

@@ -1,0 +1,252 @@
+#include "cpu/train/split.h"
+
+#include <algorithm>
+
+#include "cpu/runtime/dispatch.h"
+
+namespace gbdist {
+namespace {
+
+// Far more than the rounding of a bound or of a score, and far less than a gain that is adopted.
+constexpr double kMargin = 0x1p-46;
+
+// Only AVX-512 and NEON convert 64-bit integers in vectors. Elsewhere each half is planted in the
+// mantissa of a double.
+template <bool kNative>
+double to_double(i64 x) {
+  if (kNative) return static_cast<double>(x);
+  const u64 biased = static_cast<u64>(x) ^ kSignBit;
+  const double high = from_bits((biased >> 32) | to_bits(0x1p84)) - (0x1p84 + 0x1p63 + 0x1p52);
+  return high + from_bits((biased & 0xffffffffull) | to_bits(0x1p52));
+}
+
+// A column's running sums: `length` gradients, as many hessians, and as many counts if it has them.
+struct RunningSums {
+  i64* planes;
+  i64 length;
+  bool counted;
+
+  Sums at(i64 bin) const {
+    if (bin < 0) return {};
+    return {planes[bin], planes[length + bin], counted ? planes[2 * length + bin] : 0};
+  }
+  Sums only(i64 bin) const { return at(bin) - at(bin - 1); }
+};
+
+template <i32 kLanes>
+void accumulate(const i64* __restrict bins, i64 length, i64* __restrict planes) {
+  i64 gradient = 0, hessian = 0, count = 0;
+#pragma GCC unroll 4
+  for (i64 bin = 0; bin < length; ++bin) {
+    planes[bin] = gradient += bins[bin * kLanes];
+    planes[length + bin] = hessian += bins[bin * kLanes + 1];
+    if (kLanes > 2) planes[2 * length + bin] = count += bins[bin * kLanes + 2];
+  }
+}
+
+void fill_zero_bin(const Column& column, const Sums& total, i32 lanes, i64* bins) {
+  Sums rest = total;
+  for (i32 bin = 0; bin < column.n_bins + column.has_missing; ++bin) {
+    const i64* sums = bins + bin * lanes;
+    rest = rest - Sums{sums[0], sums[1], lanes > 2 ? sums[2] : 0};
+  }
+  i64* zero = bins + column.zero_bin * lanes;
+  zero[0] = rest.gradient;
+  zero[1] = rest.hessian;
+  if (lanes > 2) zero[2] = rest.count;
+}
+
+// The search of one node.
+template <bool kNative>
+class Scan {
+ public:
+  Scan(const Criterion& criterion, const Node& node, Split& best, double* bounds)
+      : c_(criterion), node_(node), best_(best), bounds_(bounds) {
+    const double own = leaf_score(c_, node.sums, node.lower, node.upper);
+    const double needed = larger(c_.gamma * (1.0 - kMargin), magnitude(own) * 0x1p-41);
+    bar_ = own - magnitude(own) * kMargin + needed;
+    if (best.column >= 0) raise_bar();
+  }
+
+  void column(i32 index, const Column& column, const RunningSums& sums) {
+    const Sums missing = column.has_missing ? sums.only(column.n_bins) : Sums{};
+    if (column.categorical) return categories(index, column, sums, missing);
+    for (i32 missing_left = 0; missing_left <= (missing.hessian > 0); ++missing_left) {
+      const Sums start = missing_left ? missing : Sums{};
+      if (!any_may_pass(sums, start)) continue;
+      const auto consider = [&](i64 bin) {
+        offer(index, column, bin, missing_left, start + sums.at(bin), missing);
+      };
+      // The likeliest first, which lifts the bar over most others.
+      const u64 highest = bound_scores(sums, start, column.n_bins);
+      consider(std::find(bounds_, bounds_ + column.n_bins, from_bits(highest)) - bounds_);
+      for (i64 bin = 0; bin < column.n_bins; ++bin) {
+        if (bounds_[bin] >= bar_) consider(bin);
+      }
+    }
+  }
+
+ private:
+  struct Candidate {
+    double score;
+    i32 column, bin, missing_left;
+  };
+
+  // Constraints and the L1 penalty only lower a score, so they can be left out here. At the NaN bin
+  // and in the padding nothing is left for the right child.
+  bool any_may_pass(const RunningSums& sums, const Sums& start) const {
+    const i64 *gradients = sums.planes, *hessians = sums.planes + sums.length;
+    const Sums rest = node_.sums - start;
+    const double lambda = c_.lambda, bar = bar_;
+    const i64 least = c_.min_hessian;
+    i64 passed = 0;
+    for (i64 bin = 0; bin < sums.length; ++bin) {
+      const i64 left = start.hessian + hessians[bin], right = rest.hessian - hessians[bin];
+      const double a = to_double<kNative>(left) + lambda, b = to_double<kNative>(right) + lambda;
+      const double x = to_double<kNative>(start.gradient + gradients[bin]);
+      const double y = to_double<kNative>(rest.gradient - gradients[bin]);
+      passed |= (x * x * b + y * y * a >= bar * (a * b)) & (smaller(left, right) >= least);
+    }
+    return passed;
+  }
+
+  // Writes a bound on each candidate's score, 0 if it is too light, and returns the highest's bits.
+  u64 bound_scores(const RunningSums& sums, const Sums& start, i64 n_bins) const {
+    const i64 *gradients = sums.planes, *hessians = sums.planes + sums.length;
+    const i64* counts = sums.counted ? hessians + sums.length : hessians;
+    const Sums rest = node_.sums - start;
+    const double lambda = c_.lambda, alpha = c_.monotone ? 0.0 : c_.alpha;
+    const i64 least = c_.min_hessian, fewest = sums.counted ? c_.min_count : -(1ll << 62) - 1;
+    double* __restrict bounds = bounds_;
+    i64 highest = 0;
+    for (i64 bin = 0; bin < n_bins; ++bin) {
+      const i64 left = start.hessian + hessians[bin], right = rest.hessian - hessians[bin];
+      const double a = to_double<kNative>(left) + lambda, b = to_double<kNative>(right) + lambda;
+      const double x =
+          larger(magnitude(to_double<kNative>(start.gradient + gradients[bin])) - alpha, 0.0);
+      const double y =
+          larger(magnitude(to_double<kNative>(rest.gradient - gradients[bin])) - alpha, 0.0);
+      const bool heavy = (smaller(left, right) >= least) &
+                         (smaller(start.count + counts[bin], rest.count - counts[bin]) >= fewest);
+      const i64 bits = to_bits((x * x * b + y * y * a) / (a * b)) & -static_cast<u64>(heavy);
+      bounds[bin] = from_bits(bits);
+      highest = larger(highest, bits);
+    }
+    return highest;
+  }
+
+  void categories(i32 index, const Column& column, const RunningSums& sums, const Sums& missing) {
+    struct Ranked {
+      double key;
+      i32 bin;
+    } order[kMaxCategoryBins];
+    i32 size = 0;
+    for (i32 bin = 0; bin < column.n_bins; ++bin) {
+      const Sums own = sums.only(bin);
+      if (own.hessian > 0) order[size++] = {category_key(c_, node_.sums, own), bin};
+    }
+    std::sort(order, order + size, [](const Ranked& a, const Ranked& b) {
+      return a.key != b.key ? a.key < b.key : a.bin < b.bin;
+    });
+    bool won = false;
+    for (i32 missing_left = 0; missing_left <= (missing.hessian > 0); ++missing_left) {
+      Sums left = missing_left ? missing : Sums{};
+      for (i32 place = 0; place < size; ++place) {
+        left = left + sums.only(order[place].bin);
+        won |= offer(index, column, place, missing_left, left, missing);
+      }
+    }
+    if (!won) return;
+    const auto flip = [&](i32 bin) { best_.categories[bin / 32] ^= 1u << (bin % 32); };
+    for (i32 place = 0; place <= best_.bin; ++place) flip(order[place].bin);
+    for (i32 bin = 0; bin < column.n_bins && best_.missing_left; ++bin) {
+      if (sums.only(bin).hessian == 0) flip(bin);
+    }
+  }
+
+  // Settling NaN at once changes no later comparison: a column with no NaN has one candidate a bin.
+  bool offer(i32 index, const Column& column, i32 bin, i32 missing_left, const Sums& left,
+             const Sums& missing) {
+    Candidate candidate = {0.0, index, bin, missing_left};
+    if (!score_split(c_, node_.sums, node_.lower, node_.upper, column.monotone, left,
+                     &candidate.score)) {
+      return false;
+    }
+    const bool repeated = best_.column == index && best_.bin == bin && missing.hessian == 0;
+    if (repeated || !is_better(candidate, best_)) return false;
+    const i32 settled = settle_missing(node_.sums, left, missing, missing_left);
+    best_ = {candidate.score, left, index, bin, settled, 0, {}};
+    raise_bar();
+    return true;
+  }
+
+  void raise_bar() { bar_ = larger(bar_, best_.score - magnitude(best_.score) * kMargin); }
+
+  const Criterion& c_;
+  const Node& node_;
+  Split& best_;
+  double* bounds_;
+  double bar_;  // A candidate whose bound is lower can't both win and be adopted.
+};
+
+}  // namespace
+
+void Searcher::start(const BinnedMatrix& matrix, const Tree& tree, i32 lanes) {
+  matrix_ = &matrix;
+  tree_ = &tree;
+  lanes_ = lanes;
+  Split none = {};
+  none.column = -1;
+  best_.assign(2 * tree.tasks.size(), none);
+}
+
+void Searcher::search(i64 task_index, const i32* columns, i32 n_columns, i32 first_listed,
+                      i64* bins, i64 origin) {
+  const Tree& tree = *tree_;
+  const Task& task = tree.tasks[task_index];
+  const i64 unkept_size = divide_up(matrix_->longest * lanes_, 8) * 8;
+  i64* unkept = unkept_.reserve(2 * unkept_size);
+  double* bounds = bounds_.reserve(matrix_->longest);
+  const Node* nodes[2] = {&tree.nodes[task.nodes[0]], &tree.nodes[larger(task.nodes[1], 0)]};
+  const bool live[2] = {may_split(tree.rules, tree.criterion, *nodes[0]),
+                        task.nodes[1] >= 0 && may_split(tree.rules, tree.criterion, *nodes[1])};
+
+  const auto search_columns = [&](auto native) {
+    using NodeScan = Scan<decltype(native)::value>;
+    NodeScan scans[2] = {{tree.criterion, *nodes[0], best_[2 * task_index], bounds},
+                         {tree.criterion, *nodes[1], best_[2 * task_index + 1], bounds}};
+    for (i32 i = 0; i < n_columns; ++i) {
+      const i32 index = columns[i];
+      const Column& column = matrix_->columns[index];
+      const i64 at = matrix_->offset(index) * lanes_, length = matrix_->length(index);
+      i64* summed = bins + at - origin * lanes_;
+      i64* planes[2] = {task.kept[0] ? task.kept[0] + at : unkept,
+                        task.kept[1] ? task.kept[1] + at : unkept + unkept_size};
+      if (matrix_->sparse) fill_zero_bin(column, nodes[0]->sums, lanes_, summed);
+      lanes_ == 2 ? accumulate<2>(summed, length, planes[0])
+                  : accumulate<4>(summed, length, planes[0]);
+      if (live[1]) {
+        const i64 *parent = task.inherited + at, size = length * smaller(lanes_, 3);
+#pragma GCC ivdep
+        for (i64 k = 0; k < size; ++k) planes[1][k] = parent[k] - planes[0][k];
+      }
+      for (i32 side = 0; side < 2; ++side) {
+        if (live[side] && column_is_allowed(tree.rules, tree.draws, tree.groups, tree.nodes.data(),
+                                            task.nodes[side], first_listed + i, index)) {
+          scans[side].column(index, column, {planes[side], length, lanes_ > 2});
+        }
+      }
+    }
+  };
+#if defined(__x86_64__)
+  if (instruction_set() == InstructionSet::kAvx2) {
+    return run_avx2([&] { search_columns(std::false_type()); });
+  }
+  if (instruction_set() == InstructionSet::kAvx512) {
+    return run_avx512([&] { search_columns(std::true_type()); });
+  }
+#endif
+  search_columns(std::true_type());
+}
+
+}  // namespace gbdist

@@ -1,0 +1,140 @@
+#include "cpu/train/trainer.h"
+
+#include "common/refit.h"
+#include "cpu/runtime/dispatch.h"
+
+namespace gbdist {
+namespace {
+
+i32 lanes_of(const TreeRules& rules) { return rules.min_samples_leaf > 0 ? 4 : 2; }
+
+i64 most_nodes(const TrainerSetup& setup) {
+  const i64 leaves = smaller(1ll << smaller(setup.rules.max_depth, 40), setup.total_rows);
+  return 2 * (setup.schedule.max_leaves ? smaller(leaves, setup.schedule.max_leaves) : leaves);
+}
+
+}  // namespace
+
+Trainer::Trainer(ThreadPool& threads, const BinnedMatrix& matrix, const TrainerSetup& setup)
+    : pool(threads),
+      gradients(setup.targets, setup.loss, setup.quantiles),
+      partition(matrix, most_nodes(setup), threads.size()),
+      tree(setup.rules, setup.schedule, matrix.columns.data(), setup.groups,
+           matrix.n_positions() * lanes_of(setup.rules)),
+      step(threads, matrix, partition, tree, setup.ranks),
+      setup_(setup),
+      stripe_sums_(partition.n_stripes()) {
+  if (setup.targets.weights) weighted_ = Buffer<WeightedPair>(setup.targets.n_rows);
+}
+
+// Weighs the sampled rows' derivatives, and returns their sum.
+Sums Trainer::weigh_rows() {
+  const GradientPair* pairs = gradients.pairs(output_);
+  const double* weights = setup_.targets.weights;
+  WeightedPair* weighted = weighted_.data();
+  pool.for_each(partition.n_stripes(), [&](i64 stripe, int) {
+    vectorised([&] {
+      Sums sum = {};
+      partition.for_rows(0, stripe, true, [&](u32 row) {
+        WeightedPair pair = {pairs[row].gradient, pairs[row].hessian};
+        if (weights) {
+          pair = weighted[row] = {weigh(pair.gradient, weights[row]),
+                                  weigh_positive(pair.hessian, weights[row])};
+        }
+        sum = sum + Sums{pair.gradient, pair.hessian, 1};
+      });
+      stripe_sums_[stripe] = sum;
+    });
+  });
+  Sums total = {};
+  for (const Sums& sum : stripe_sums_) total = total + sum;
+  if (setup_.rules.min_samples_leaf == 0) total.count = 0;
+  return total;
+}
+
+void Trainer::start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns) {
+  output_ = output;
+  partition.reset(pool, draws, setup_.runs, setup_.n_runs);
+  local_root = weigh_rows();
+  tree.start(gradients.peaks(output), draws);
+  if (!setup_.ranks.exchanging) tree.set_root(local_root);
+  step.start_tree({gradients.pairs(output), weighted_.data(), lanes_of(setup_.rules)}, columns,
+                  n_columns);
+}
+
+void Trainer::adopt_splits(const Split* splits, i64 n_ranks) {
+  const i64 size = 2 * tree.tasks.size();
+  for (i64 i = 0; i < size; ++i) {
+    const Split* best = splits + i;
+    for (i64 rank = 1; rank < n_ranks; ++rank) {
+      if (is_better(splits[rank * size + i], *best)) best = splits + rank * size + i;
+    }
+    tree.settle(tree.tasks[i / 2], i % 2, *best);
+  }
+  tree.tasks.clear();
+}
+
+void Trainer::adopt_own_splits() {
+  own_splits_.resize(2 * tree.tasks.size());
+  step.best_splits(own_splits_.data());
+  adopt_splits(own_splits_.data(), 1);
+}
+
+// Nodes whose children can't split make no task, so it goes on until there is one or none is left.
+void Trainer::partition_rows() {
+  while (tree.tasks.empty()) {
+    const std::vector<i32>& opened = tree.open_nodes();
+    if (opened.empty()) return;
+    partition.divide(pool, tree.nodes, opened);
+    tree.plan_tasks(setup_.ranks.exchanging ? nullptr : &partition);
+  }
+}
+
+void Trainer::count_rows(i64* counts) const {
+  for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
+    counts[node] = tree.nodes[node].left < 0 ? partition.all_rows(node) : 0;
+  }
+}
+
+void Trainer::add_leaf_values(const double* values) {
+  double* scores = setup_.targets.scores + output_ * setup_.targets.n_rows;
+  pool.for_each(partition.n_stripes(), [&](i64 stripe, int) {
+    for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
+      if (tree.nodes[node].left >= 0) continue;
+      const double value = values ? values[node] : tree.nodes[node].value;
+      partition.for_rows(node, stripe, false, [=](u32 row) { scores[row] += value; });
+    }
+  });
+}
+
+// Calls visit(leaf, residual, weight) on every sampled row; one thread takes all of a leaf's.
+template <typename Visit>
+void Trainer::for_residuals(Visit visit) const {
+  const Targets& targets = setup_.targets;
+  const double* scores = targets.scores + output_ * targets.n_rows;
+  pool.for_each(tree.nodes.size(), [&](i64 node, int) {
+    for (i32 stripe = 0; stripe < partition.n_stripes() && tree.nodes[node].left < 0; ++stripe) {
+      vectorised([&] {
+        partition.for_rows(node, stripe, true, [&](u32 row) {
+          visit(node, targets.labels[row] - scores[row],
+                targets.weights ? targets.weights[row] : 1);
+        });
+      });
+    }
+  });
+}
+
+void Trainer::count_residuals(const u64* prefixes, i32 known, i32 width, i64* counts) const {
+  for_residuals([=](i64 node, double residual, double weight) {
+    const i32 digit = residual_digit(residual, prefixes[node], known, width);
+    if (digit >= 0) counts[(node << width) + digit] += fixed_point_weight(weight);
+  });
+}
+
+void Trainer::sum_clipped_residuals(const double* centres, double delta, i64* sums) const {
+  for_residuals([=](i64 node, double residual, double weight) {
+    sums[node] += clipped_residual(residual, centres[node], delta, weight);
+  });
+}
+
+}  // namespace gbdist

@@ -1,0 +1,61 @@
+// One rank's binned rows and scores: the Trainer of gbdist/backends/protocol.py.
+#pragma once
+
+#include <vector>
+
+#include "cpu/train/gradients.h"
+#include "cpu/train/histogram/step.h"
+
+namespace gbdist {
+
+// The arrays are borrowed for the trainer's life.
+struct TrainerSetup {
+  Targets targets;
+  const Run* runs;
+  i32 n_runs;
+  Loss loss;
+  const double* quantiles;
+  TreeRules rules;
+  const u64* groups;
+  Schedule schedule;
+  i64 total_rows;
+  Ranks ranks;
+};
+
+class Trainer {
+ public:
+  Trainer(ThreadPool& pool, const BinnedMatrix& matrix, const TrainerSetup& setup);
+
+  void start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns);
+
+  // Gives each task's nodes the best of `n_ranks` lists like Step::best_splits'.
+  void adopt_splits(const Split* splits, i64 n_ranks);
+  void adopt_own_splits();
+  void partition_rows();
+
+  // Arrays are indexed by node.
+  void count_rows(i64* counts) const;
+  void add_leaf_values(const double* values);
+  void count_residuals(const u64* prefixes, i32 known, i32 width, i64* counts) const;
+  void sum_clipped_residuals(const double* centres, double delta, i64* sums) const;
+
+  ThreadPool& pool;
+  Gradients gradients;
+  Partition partition;
+  Tree tree;
+  Step step;
+  Sums local_root;
+
+ private:
+  Sums weigh_rows();
+  template <typename Visit>
+  void for_residuals(Visit visit) const;
+
+  TrainerSetup setup_;
+  i32 output_ = 0;
+  Buffer<WeightedPair> weighted_;
+  std::vector<Sums> stripe_sums_;
+  std::vector<Split> own_splits_;
+};
+
+}  // namespace gbdist

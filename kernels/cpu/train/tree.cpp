@@ -1,0 +1,113 @@
+#include "cpu/train/tree.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace gbdist {
+
+Tree::Tree(const TreeRules& given_rules, const Schedule& schedule, const Column* columns,
+           const u64* given_groups, i64 histogram_size)
+    : rules(given_rules),
+      groups(given_groups),
+      schedule_(schedule),
+      columns_(columns),
+      histogram_size_(divide_up(histogram_size, 8) * 8),
+      slots_(schedule.subtract ? (schedule.slots + 2 * schedule.max_width) * histogram_size_ : 0) {}
+
+bool Tree::keeps_histogram(i32 node) const {
+  return schedule_.subtract && nodes[node].depth + 1 < rules.max_depth;
+}
+
+i64* Tree::take_slot() {
+  if (!free_slots_.empty()) {
+    i64* slot = free_slots_.back();
+    free_slots_.pop_back();
+    return slot;
+  }
+  if (++slots_used_ * histogram_size_ > slots_.size()) {
+    throw std::logic_error("The schedule has too few histogram slots.");
+  }
+  return &slots_[(slots_used_ - 1) * histogram_size_];
+}
+
+void Tree::start(const Peaks& peaks, const TreeDraws& tree_draws) {
+  draws = tree_draws;
+  criterion = make_criterion(rules, peaks);
+  nodes.assign(1, make_root(rules, criterion, draws, {}));
+  held_.assign(1, nullptr);
+  waiting_.clear();
+  free_slots_.clear();
+  slots_used_ = 0;
+  tasks.assign(1, {{0, -1}, {keeps_histogram(0) ? take_slot() : nullptr, nullptr}, nullptr});
+}
+
+void Tree::set_root(const Sums& sums) { nodes[0] = make_root(rules, criterion, draws, sums); }
+
+bool Tree::opens_later(i32 a, i32 b) const {
+  const double first = nodes[a].improvement, second = nodes[b].improvement;
+  return first != second ? first < second : a > b;
+}
+
+bool Tree::is_full() const {
+  return schedule_.max_leaves > 0 && static_cast<i64>(nodes.size() + 1) / 2 >= schedule_.max_leaves;
+}
+
+void Tree::settle(const Task& task, i32 side, const Split& split) {
+  const i32 node = task.nodes[side];
+  if (node < 0) return;
+  const bool adopted = adopt_split(criterion, split, &nodes[node]);
+  if (adopted) {
+    held_[node] = task.kept[side];
+    waiting_.push_back(node);
+    if (schedule_.max_leaves > 0) {
+      std::push_heap(waiting_.begin(), waiting_.end(),
+                     [&](i32 a, i32 b) { return opens_later(a, b); });
+    }
+  }
+  i64* slot = side == 0 ? task.kept[0] : task.inherited;
+  if (slot && slot != held_[node]) free_slots_.push_back(slot);
+}
+
+const std::vector<i32>& Tree::open_nodes() {
+  if (is_full()) waiting_.clear();
+  if (schedule_.max_leaves > 0 && !waiting_.empty()) {
+    std::pop_heap(waiting_.begin(), waiting_.end(),
+                  [&](i32 a, i32 b) { return opens_later(a, b); });
+  }
+  const i64 count = smaller<i64>(schedule_.max_width, waiting_.size());
+  opened_.assign(waiting_.end() - count, waiting_.end());
+  waiting_.resize(waiting_.size() - count);
+  for (const i32 node : opened_) {
+    nodes.resize(nodes.size() + 2);
+    open_node(rules, criterion, columns_, nodes.data(), node, nodes.size() - 2);
+  }
+  held_.resize(nodes.size());
+  return opened_;
+}
+
+void Tree::plan_tasks(const Partition* rows) {
+  tasks.clear();
+  const auto is_live = [&](i32 node) { return may_split(rules, criterion, nodes[node]); };
+  for (const i32 parent : opened_) {
+    const i32 left = nodes[parent].left;
+    i64* inherited = held_[parent];
+    if (is_full() || !(is_live(left) || is_live(left + 1))) {
+      if (inherited) free_slots_.push_back(inherited);
+    } else if (!inherited) {
+      for (const i32 child : {left, left + 1}) {
+        if (is_live(child)) tasks.push_back({{child, -1}, {}, nullptr});
+      }
+    } else {
+      const i32 side = rows ? rows->sampled_rows(left) > rows->sampled_rows(left + 1)
+                            : lighter_child(nodes[parent]);
+      const i32 summed = left + side, other = left + 1 - side;
+      const bool keep = keeps_histogram(left);
+      tasks.push_back({{summed, other},
+                       {keep && is_live(summed) ? take_slot() : nullptr,
+                        keep && is_live(other) ? inherited : nullptr},
+                       inherited});
+    }
+  }
+}
+
+}  // namespace gbdist

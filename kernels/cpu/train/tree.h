@@ -1,0 +1,69 @@
+// The growing tree: its nodes, the order in which they are opened, and the histograms they hold.
+#pragma once
+
+#include <vector>
+
+#include "common/growth.h"
+#include "cpu/train/partition.h"
+
+namespace gbdist {
+
+// The fields of Schedule in gbdist/backends/protocol.py that the CPU needs.
+struct Schedule {
+  i64 max_width;
+  i64 slots;
+  i64 max_leaves;
+  bool subtract;
+};
+
+// A node whose histogram is summed from its rows, and the sibling that gets the parent's remainder.
+struct Task {
+  i32 nodes[2];    // The second is -1 if there is no subtraction.
+  i64* kept[2];    // Where each keeps its histogram for its own children; null if it need not.
+  i64* inherited;  // The parent's histogram, which the second node overwrites if it keeps one.
+};
+
+class Tree {
+ public:
+  Tree(const TreeRules& rules, const Schedule& schedule, const Column* columns, const u64* groups,
+       i64 histogram_size);
+
+  // Makes the root the only task. Its sums may follow later, but before its search.
+  void start(const Peaks& peaks, const TreeDraws& draws);
+  void set_root(const Sums& sums);
+
+  // Gives a task's node the best split that was found for it.
+  void settle(const Task& task, i32 side, const Split& split);
+
+  // Opens the next nodes, and returns them.
+  const std::vector<i32>& open_nodes();
+
+  // Makes tasks of their children. Any choice of the sibling to sum gives the same tree: the one
+  // with fewer rows if `rows` is given, and else the lighter, which all ranks agree on.
+  void plan_tasks(const Partition* rows);
+
+  TreeRules rules;
+  TreeDraws draws;
+  Criterion criterion;
+  const u64* groups;
+  std::vector<Node> nodes;
+  std::vector<Task> tasks;
+
+ private:
+  bool keeps_histogram(i32 node) const;
+  i64* take_slot();
+  bool opens_later(i32 a, i32 b) const;
+  bool is_full() const;
+
+  Schedule schedule_;
+  const Column* columns_;
+  std::vector<i32> waiting_;  // A stack, or with max_leaves a heap.
+  std::vector<i32> opened_;
+  std::vector<i64*> held_;  // By node.
+  i64 histogram_size_;
+  Buffer<i64> slots_;
+  i64 slots_used_ = 0;
+  std::vector<i64*> free_slots_;  // The last one freed is the likeliest to be in cache.
+};
+
+}  // namespace gbdist

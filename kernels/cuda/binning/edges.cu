@@ -1,0 +1,153 @@
+// Bin edges from a sample that is on the device, by the rule of common/edges.h. A block takes a
+// column: it sorts it by radix, tallies its values, and tries a capacity on each thread.
+#include "common/edges.h"
+#include "cuda/runtime/matrix.cuh"
+#include "cuda/runtime/threads.cuh"
+
+using namespace gbdist;
+
+// Arrays are (columns, size) unless they say otherwise.
+struct Cutting {
+  void* values;  // Floats or doubles, which are overwritten.
+  void* spare_values;
+  const u32* row_weights;  // (size,), or null for all 1, as the next two then are.
+  u32* weights;
+  u32* spare_weights;
+  i64* running_weights;
+  const i64* budgets;  // (columns,)
+  i64* n_bins;         // (columns,)
+  double* edges;       // (columns, most_bins)
+  i64 most_bins;
+  i32 size;
+  i32 thrifty;
+};
+
+constexpr i32 kDigitBits = 8, kDigits = 1 << kDigitBits, kWarps = kBlock / kWarp;
+static_assert(kDigits == kBlock, "A thread adds up the counts of one digit.");
+
+template <typename T>
+struct Entries {
+  T* values;
+  u32* weights;
+};
+
+// NaN goes last.
+template <typename T>
+GBDIST_INLINE i32 digit_of(T value, i32 shift) {
+  return value == value ? (sort_key(value) >> shift) % kDigits : kDigits - 1;
+}
+
+// A stable sort by one digit. Each warp counts, and then moves, its own run of the values.
+template <typename T>
+GBDIST_INLINE void sort_by_digit(const T* values, const u32* weights, i32 size, i32 shift,
+                                 Entries<T> out) {
+  __shared__ i32 places[kWarps][kDigits];
+  i32* next = places[warp()];
+  const i32 run = (size + kBlock - 1) / kBlock * kWarp;
+  const i32 begin = warp() * run, end = smaller(begin + run, size);
+  for (i32 w = 0; w < kWarps; ++w) places[w][threadIdx.x] = 0;
+  __syncthreads();
+  for (i32 i = begin + lane(); i < end; i += kWarp) atomicAdd(&next[digit_of(values[i], shift)], 1);
+  __syncthreads();
+
+  i32 count = 0, total = 0;
+  for (i32 w = 0; w < kWarps; ++w) count += places[w][threadIdx.x];
+  i32 start = block_offset(count, &total);
+  for (i32 w = 0; w < kWarps; ++w) {
+    const i32 length = places[w][threadIdx.x];
+    places[w][threadIdx.x] = start;
+    start += length;
+  }
+  __syncthreads();
+
+  for (i32 first = begin; first < end; first += kWarp) {
+    const i32 i = first + lane();
+    const T value = i < end ? values[i] : T{0};
+    const i32 digit = i < end ? digit_of(value, shift) : kDigits;
+    const u32 alike = __match_any_sync(kAllLanes, digit);
+    const i32 earlier = __popc(alike & ((1u << lane()) - 1));
+    const bool leads = i < end && earlier == 0;
+    const i32 claimed = leads ? atomicAdd(&next[digit], __popc(alike)) : 0;
+    const i32 place = __shfl_sync(kAllLanes, claimed, __ffs(alike) - 1) + earlier;
+    if (i < end) out.values[place] = value;
+    if (i < end && weights) out.weights[place] = weights[i];
+    __syncwarp();  // The next values claim their places after these.
+  }
+  __syncthreads();
+}
+
+// Writes the tallies of sorted entries, and returns their number.
+template <typename T>
+GBDIST_INLINE i32 tally(Entries<T> sorted, i32 size, T* values, i64* weights, i32* non_zeros) {
+  i32 distinct = 0;
+  i64 total = 0;
+  for (i32 first = 0; first < size; first += kBlock) {
+    const i32 i = first + threadIdx.x;
+    const T value = i < size ? sorted.values[i] : T{0};
+    const bool is_last =
+        i < size && value == value && (i + 1 == size || sorted.values[i + 1] != value);
+    const i32 place = block_offset(is_last, &distinct);
+    i64 running = i + 1;
+    if (sorted.weights) {
+      const i64 weight = i < size ? sorted.weights[i] : 0;
+      running = block_offset(weight, &total) + weight;
+    }
+    if (is_last) {
+      values[place] = value;
+      weights[place] = running;
+    }
+    *non_zeros += __syncthreads_count(value != 0);
+  }
+  return distinct;
+}
+
+template <typename T>
+GBDIST_INLINE void cut_column(const Cutting& in) {
+  const i64 column = blockIdx.x, start = column * in.size;
+  const bool weighted = in.row_weights != nullptr;
+  const Entries<T> entries = {static_cast<T*>(in.values) + start,
+                              weighted ? in.weights + start : nullptr};
+  const Entries<T> spare = {static_cast<T*>(in.spare_values) + start,
+                            weighted ? in.spare_weights + start : nullptr};
+  for (i32 shift = 0; shift < 8 * sizeof(T); shift += 2 * kDigitBits) {
+    sort_by_digit(entries.values, shift ? entries.weights : in.row_weights, in.size, shift, spare);
+    sort_by_digit(spare.values, spare.weights, in.size, shift + kDigitBits, entries);
+  }
+
+  i32 non_zeros = 0;
+  i64* running = in.running_weights + start;
+  const Tallies<T> tallies = {spare.values, running,
+                              tally(entries, in.size, spare.values, running, &non_zeros)};
+  const i64 allowed = in.budgets[column];
+  const i64 budget = in.thrifty ? thrifty_budget(allowed, non_zeros) : allowed;
+  const i64 capacity = least_capacity(tallies, budget, threadIdx.x, kBlock,
+                                      [](bool vote) { return __syncthreads_count(vote); });
+  if (threadIdx.x != 0) return;
+  double* edges = in.edges + column * in.most_bins;
+  i64 n_bins = 0;
+  emit_edges(tallies, capacity, budget, [&](double edge) { edges[n_bins++] = edge; });
+  in.n_bins[column] = n_bins;
+}
+
+extern "C" __global__ void cut_float32(Cutting in) { cut_column<float>(in); }
+extern "C" __global__ void cut_float64(Cutting in) { cut_column<double>(in); }
+
+// out[c * stride + row] = matrix(row, columns[c])
+template <typename T>
+GBDIST_INLINE void gather(const RawMatrix& matrix, const i64* columns, i64 n_columns, T* out,
+                          i64 stride) {
+  for (i64 i = grid_thread(); i < matrix.n_rows * n_columns; i += grid_threads()) {
+    const i64 c = i / matrix.n_rows, row = i % matrix.n_rows;
+    out[c * stride + row] = static_cast<T>(matrix.at(row, columns[c]));
+  }
+}
+
+extern "C" __global__ void gather_float32(RawMatrix matrix, const i64* columns, i64 n_columns,
+                                          float* out, i64 stride) {
+  gather(matrix, columns, n_columns, out, stride);
+}
+
+extern "C" __global__ void gather_float64(RawMatrix matrix, const i64* columns, i64 n_columns,
+                                          double* out, i64 stride) {
+  gather(matrix, columns, n_columns, out, stride);
+}

@@ -1,0 +1,32 @@
+// Copies a user's device array, with any strides, into rows of another type: how gbdist/data reads
+// a column, joins partitions and writes category codes without moving the matrix to the host.
+#include "cuda/runtime/matrix.cuh"
+
+#ifndef SOURCE
+#define SOURCE float
+#endif
+#ifndef TARGET
+#define TARGET float
+#endif
+
+namespace gbdist {
+
+struct Half {
+  u16 bits;
+  GBDIST_INLINE operator double() const { return from_half(bits); }
+};
+
+// Strides are in elements. `rows`, if not null, lists the source's rows to take.
+extern "C" __global__ void copy_cells(const SOURCE* source, i64 row_stride, i64 column_stride,
+                                      const i64* rows, i64 n_rows, i64 n_columns, TARGET* target,
+                                      i64 target_stride) {
+  const i64 step = static_cast<i64>(gridDim.x) * blockDim.x;
+  const i64 first = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x;
+  for (i64 cell = first; cell < n_rows * n_columns; cell += step) {
+    const i64 row = cell / n_columns, column = cell % n_columns;
+    const SOURCE value = source[(rows ? rows[row] : row) * row_stride + column * column_stride];
+    target[row * target_stride + column] = static_cast<TARGET>(value);
+  }
+}
+
+}  // namespace gbdist

@@ -1,0 +1,111 @@
+// The work on a complete tree. Every row walks down it in row order: that reads and writes memory
+// in sequence, covers the rows that were not sampled, and spares the last level its partition.
+#include "common/refit.h"
+#include "cuda/train/tree.cuh"
+
+using namespace gbdist;
+
+namespace {
+
+constexpr i32 kSharedCounts = 4096;
+
+// Calls `visit(leaf, residual, weight)` on this thread's sampled rows, once their leaves are noted.
+template <typename Visit>
+GBDIST_INLINE void for_each_residual(const Tree& tree, Visit visit) {
+  for (i64 row = grid_thread(); row < tree.rows.n_rows; row += grid_threads()) {
+    if (!tree.is_sampled(row)) continue;
+    visit(tree.order[row], tree.labels[row] - tree.scores[row],
+          tree.weights ? tree.weights[row] : 1.0);
+  }
+}
+
+// Sums by key in front of an array in global memory, where the atomics of a whole grid on a few
+// addresses would queue up. The first key to hash to an entry keeps it; others pass through.
+struct SumCache {
+  static constexpr i32 kEntries = 2048;
+  u32 keys[kEntries];
+  u32 low[kEntries];
+  i32 high[kEntries];
+
+  GBDIST_INLINE void clear() {
+    for (i32 i = threadIdx.x; i < kEntries; i += blockDim.x) {
+      keys[i] = ~0u;
+      low[i] = kCellZero;
+      high[i] = 0;
+    }
+    __syncthreads();
+  }
+
+  GBDIST_INLINE void add(i64* sums, i64 key, i64 value) {
+    const u32 short_key = key, entry = (short_key * 0x9e3779b9u >> 16) % kEntries;
+    const u32 owner = key < ~0u ? atomicCAS(&keys[entry], ~0u, short_key) : 0;
+    if (owner != ~0u && owner != key) return add_global(&sums[key], value);
+    if (const i32 carry = add_to_cell(&low[entry], value)) atomicAdd(&high[entry], carry);
+  }
+
+  GBDIST_INLINE void flush(i64* sums) {
+    __syncthreads();
+    for (i32 i = threadIdx.x; i < kEntries; i += blockDim.x) {
+      if (keys[i] != ~0u) add_global(&sums[keys[i]], cell_value(low[i]) + carried(high[i]));
+    }
+  }
+};
+
+}  // namespace
+
+// Counts each leaf's rows, and adds its value to their scores, or else notes each row's
+// leaf in `order`, which the tree no longer needs.
+extern "C" __global__ void __launch_bounds__(kBlock) finish_tree(Tree tree, i32 add_to_scores) {
+  __shared__ i32 counts[kSharedCounts];
+  const i32 n_counts = smaller(tree.progress->n_nodes, kSharedCounts);
+  for (i32 node = threadIdx.x; node < n_counts; node += blockDim.x) counts[node] = 0;
+  __syncthreads();
+  for (i64 row = grid_thread(); row < tree.rows.n_rows; row += grid_threads()) {
+    i32 node = 0;
+    for (Route route = tree.routes[0]; route.left >= 0; route = tree.routes[node]) {
+      node = route.left +
+             !tree.sends_left(node, route, tree.rows.bin(row, route.column, tree.columns));
+    }
+    if (node < kSharedCounts) {
+      atomicAdd(&counts[node], 1);
+    } else {
+      atomicAdd(&tree.nodes[node].unused, 1);
+    }
+    if (add_to_scores) {
+      tree.scores[row] += tree.nodes[node].value;
+    } else {
+      tree.order[row] = node;
+    }
+  }
+  __syncthreads();
+  for (i32 node = threadIdx.x; node < n_counts; node += blockDim.x) {
+    if (counts[node]) atomicAdd(&tree.nodes[node].unused, counts[node]);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kBlock)
+    count_residuals(Tree tree, const u64* prefixes, i64* sums, i32 known, i32 width) {
+  __shared__ SumCache cache;
+  cache.clear();
+  for_each_residual(tree, [&](i64 leaf, double residual, double weight) {
+    const i32 digit = residual_digit(residual, prefixes[leaf], known, width);
+    if (digit >= 0) cache.add(sums, (leaf << width) + digit, fixed_point_weight(weight));
+  });
+  cache.flush(sums);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlock)
+    sum_clipped_residuals(Tree tree, const double* centres, i64* sums, double delta) {
+  __shared__ SumCache cache;
+  cache.clear();
+  for_each_residual(tree, [&](i64 leaf, double residual, double weight) {
+    cache.add(sums, leaf, clipped_residual(residual, centres[leaf], delta, weight));
+  });
+  cache.flush(sums);
+}
+
+extern "C" __global__ void add_leaf_values(Tree tree, const double* values) {
+  for (i64 row = grid_thread(); row < tree.rows.n_rows; row += grid_threads()) {
+    tree.scores[row] += values[tree.order[row]];
+  }
+}

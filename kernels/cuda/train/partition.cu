@@ -1,0 +1,125 @@
+// Dividing rows between two sides, in one pass: a block counts its chunk's rows for each side, and
+// takes room for them with one atomic a side.
+#include "cuda/train/tree.cuh"
+
+using namespace gbdist;
+
+namespace {
+
+// A thread's rows of a chunk. Each warp has a stretch of its own, so rows stay nearly in order.
+struct Chunk {
+  i32 rows[kRowsPerThread];  // -1 past the end.
+  u32 front;                 // Bit i says that rows[i] is of side 0.
+};
+
+GBDIST_INLINE i64 position_in_chunk(i32 item) {
+  return (warp() * kRowsPerThread + item) * kWarp + lane();
+}
+
+// For a whole block: writes the chunk's `size` rows to the two ends of what is left of a task's
+// range. `filled` counts what the two ends hold.
+GBDIST_INLINE void scatter(const Chunk& chunk, i64 size, i32* begin, i32* end, i32* filled) {
+  __shared__ i32 warp_fronts[kBlock / kWarp];
+  __shared__ i32 taken[2];
+  const i32 before_warp = warp() * kRowsPerThread * kWarp;
+  i32 fronts_before[kRowsPerThread], fronts = 0;
+#pragma unroll
+  for (i32 item = 0; item < kRowsPerThread; ++item) {
+    const bool has_rows = before_warp + item * kWarp < size;
+    const u32 votes = has_rows ? __ballot_sync(kAllLanes, (chunk.front >> item) & 1) : 0;
+    fronts_before[item] = fronts + __popc(votes & ((1u << lane()) - 1));
+    fronts += __popc(votes);
+  }
+  if (lane() == 0) warp_fronts[warp()] = fronts;
+  __syncthreads();
+  i32 earlier = 0, all = 0;
+  for (i32 other = 0; other < kBlock / kWarp; ++other) {
+    earlier += other < warp() ? warp_fronts[other] : 0;
+    all += warp_fronts[other];
+  }
+  const i32 backs = size - all;
+  if (threadIdx.x < 2)
+    taken[threadIdx.x] = atomicAdd(&filled[threadIdx.x], threadIdx.x ? backs : all);
+  __syncthreads();
+  i32 *front = begin + taken[0], *back = end - taken[1] - backs;
+#pragma unroll
+  for (i32 item = 0; item < kRowsPerThread; ++item) {
+    if (chunk.rows[item] < 0) continue;
+    const i32 ahead = earlier + fronts_before[item];
+    const bool is_front = (chunk.front >> item) & 1;
+    *(is_front ? front + ahead : back + (position_in_chunk(item) - ahead)) = chunk.rows[item];
+  }
+}
+
+GBDIST_INLINE Sums weighted_sums(const Tree& tree, i64 row) {
+  const int2 pair = __ldg(tree.pairs + row);
+  if (!tree.weights) return {pair.x, pair.y, tree.lanes == 3};
+  const double weight = __ldg(tree.weights + row);
+  const Sums sums = {weigh(pair.x, weight), weigh_positive(pair.y, weight), tree.lanes == 3};
+  tree.weighted_pairs[row] = make_longlong2(sums.gradient, sums.hessian);
+  return sums;
+}
+
+}  // namespace
+
+// Gives the root the sampled rows, and their sums.
+extern "C" __global__ void __launch_bounds__(kBlock) sample_rows(Tree tree) {
+  const i64 n_rows = tree.rows.n_rows;
+  Sums sums = {};
+  for (i64 first = 1ll * blockIdx.x * kChunkRows; first < n_rows; first += gridDim.x * kChunkRows) {
+    Chunk chunk = {};
+#pragma unroll
+    for (i32 item = 0; item < kRowsPerThread; ++item) {
+      const i64 row = first + position_in_chunk(item);
+      chunk.rows[item] = row < n_rows ? row : -1;
+      if (row < n_rows && tree.is_sampled(row)) {
+        chunk.front |= 1u << item;
+        sums = sums + weighted_sums(tree, row);
+      }
+    }
+    const i64 size = smaller<i64>(n_rows - first, kChunkRows);
+    scatter(chunk, size, tree.order, tree.order + n_rows, tree.task_rows);
+  }
+  if (!__any_sync(kAllLanes, sums.hessian != 0)) return;
+  sums = warp_prefix(sums, tree.lanes == 3);
+  if (lane() == kWarp - 1) {
+    add_global(&tree.root_sums[0], sums.gradient);
+    add_global(&tree.root_sums[1], sums.hessian);
+    add_global(&tree.root_sums[2], sums.count);
+  }
+}
+
+// Divides the rows of every task's parent.
+extern "C" __global__ void __launch_bounds__(kBlock) partition_rows(Tree tree) {
+  const Progress progress = *tree.progress;
+  for (i32 piece = blockIdx.x; piece < progress.n_chunks; piece += gridDim.x) {
+    const i32 index =
+        last_at_most(piece, progress.n_tasks, [&](i64 t) { return tree.tasks[t].first_chunk; });
+    const Task task = tree.tasks[index];
+    const Route route = tree.routes[task.parent];
+    const i32 first = task.begin + (piece - task.first_chunk) * kChunkRows;
+    const i32 size = smaller(task.end - first, kChunkRows);
+    const i32* source = tree.rows_at(task.depth - 1) + first;
+
+    // Three loops, so that a thread has all its loads of one kind in flight together.
+    Chunk chunk = {};
+    i32 bins[kRowsPerThread];
+#pragma unroll
+    for (i32 item = 0; item < kRowsPerThread; ++item) {
+      chunk.rows[item] = position_in_chunk(item) < size ? source[position_in_chunk(item)] : -1;
+    }
+    tree.rows.with_reader(route.column, tree.columns, [&](auto bin_of) {
+#pragma unroll
+      for (i32 item = 0; item < kRowsPerThread; ++item) {
+        bins[item] = chunk.rows[item] >= 0 ? bin_of(chunk.rows[item]) : 0;
+      }
+    });
+#pragma unroll
+    for (i32 item = 0; item < kRowsPerThread; ++item) {
+      const bool is_left = tree.sends_left(task.parent, route, bins[item]);
+      chunk.front |= u32{chunk.rows[item] >= 0 && is_left == task.lighter_is_left} << item;
+    }
+    i32* target = tree.rows_at(task.depth);
+    scatter(chunk, size, target + task.begin, target + task.end, tree.task_rows + 2 * index);
+  }
+}

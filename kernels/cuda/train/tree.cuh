@@ -1,0 +1,123 @@
+// A tree while it grows. All of it is in device memory, where one kernel leaves its decisions for
+// the next, so the host launches each step without knowing how the last one went.
+//
+// The sampled rows of a node at depth d are a range of order[d % 2]. Dividing them fills the same
+// range of the other array, from the front with the lighter child's and from the back with its
+// sibling's. Integer sums don't depend on the order of rows, so that order need not be kept.
+#pragma once
+
+#include "common/growth.h"
+#include "cuda/binning/binned.cuh"
+#include "cuda/runtime/threads.cuh"
+
+namespace gbdist {
+
+// A block divides this many rows at a time.
+constexpr i32 kRowsPerThread = 8;
+constexpr i32 kChunkRows = kBlock * kRowsPerThread;
+
+// Two siblings: side 0 is the lighter and side 1 the heavier. The root is a side 0 with no sibling.
+struct Task {
+  i32 nodes[2];
+  // Where each side's histogram stays for its children, or -1. Side 1 takes over its parent's slot,
+  // which it holds during this step even if nothing is to stay.
+  i32 slots[2];
+  i32 parent;
+  i32 depth;
+  i32 begin;
+  i32 end;
+  i32 first_chunk;  // Of all tasks' rows, each task's cut into pieces of kChunkRows.
+  i32 lighter_is_left;
+};
+
+// What a node still needs once its task is over.
+struct Place {
+  i32 begin;
+  i32 end;
+  i32 slot;
+};
+
+// A node's split in one load, for sending rows down.
+struct alignas(16) Route {
+  i32 left;  // -1 for a leaf.
+  i32 column;
+  i32 last_left_bin;   // -1 for a categorical column.
+  i32 extra_left_bin;  // NaN's bin if it goes left, or -1.
+};
+
+struct Progress {
+  i32 n_tasks;
+  i32 n_nodes;
+  i32 n_chunks;
+  i32 n_waiting;
+  i32 n_free_slots;
+  i32 unused[3];
+};
+
+// A column in one tree's histograms, which leave out the others if the rows are dense.
+struct TreeColumn {
+  i32 column;
+  i32 offset;
+  i32 position;  // In the tree's list; -1 if it is only here because sparse rows add to it.
+};
+
+static_assert(sizeof(Criterion) == 64 && sizeof(Task) == 40 && sizeof(Place) == 12 &&
+                  sizeof(Route) == 16,
+              "gbdist/backends/cuda/records.py has these sizes");
+
+// A histogram is `lanes` int64 for each bin: gradient, hessian and, if there are three, count.
+struct Tree {
+  TreeRules rules;
+  TreeDraws draws;
+  BinnedRows rows;
+  const Column* columns;
+  const u64* groups;
+  const TreeColumn* tree_columns;
+  const Peaks* peaks;  // These three are of the tree's output.
+  const int2* pairs;
+  double* scores;
+  const double* labels;
+  const Run* runs;
+  const double* weights;      // Null in an unweighted fit, like the next.
+  longlong2* weighted_pairs;  // Weighed once a tree, not once a level.
+  i32* order;
+  Criterion* criterion;
+  Progress* progress;
+  Node* nodes;  // `unused` counts a leaf's rows.
+  Route* routes;
+  Place* places;
+  Task* tasks;
+  i32* task_rows;  // For each side of each task.
+  i32* waiting;
+  i32* free_slots;
+  i64* root_sums;
+  i64* built;  // The histograms summed from rows. Whoever reads a bin puts 0 back.
+  i64* slots;
+  Split* candidates;
+  i64 histogram_size;
+  i32 n_runs;
+  i32 n_tree_columns;
+  i32 lanes;
+  i32 subtract;
+  i32 max_width;
+  i32 max_leaves;
+  i32 max_nodes;
+  i32 n_slots;
+
+  GBDIST_INLINE i32* rows_at(i32 depth) const { return order + (depth & 1) * rows.n_rows; }
+
+  GBDIST_INLINE bool is_sampled(i64 row) const {
+    return draws.row_threshold >> 32 || row_is_sampled(draws, global_row(runs, n_runs, row));
+  }
+
+  GBDIST_INLINE i64* built_for(i32 task, i32 side) const {
+    return built + (subtract ? task : 2 * task + side) * histogram_size;
+  }
+
+  GBDIST_INLINE bool sends_left(i32 node, const Route& route, i32 bin) const {
+    if (route.last_left_bin < 0) return goes_left(nodes[node].split, columns[route.column], bin);
+    return bin <= route.last_left_bin || bin == route.extra_left_bin;
+  }
+};
+
+}  // namespace gbdist

@@ -1,0 +1,52 @@
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from gbdist.numerics.arithmetic import exact_limbs
+from gbdist.numerics.exact_sums import binary_exponent, carried, exact_sum, value_of
+from gbdist.training.group import Group
+from gbdist.training.weights import Weights
+from tests.training.learner import Rows, on_ranks
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_sums_are_exact_over_the_whole_range_of_doubles(ranks):
+    random = np.random.default_rng(0)
+    values = np.ldexp(random.normal(size=500), random.integers(-1074, 1020, 500))
+    sums = on_ranks(lambda group: exact_sum(values[group.rank :: ranks].copy(), group), ranks)
+    assert set(sums) == {sum(map(Fraction, values))}
+
+
+def test_carrying_keeps_the_value_and_makes_room_for_other_ranks():
+    limbs = exact_limbs(np.array([-math.pi, 1e300, 5e-324])) * (2**31 - 1)
+    assert value_of(carried(limbs)) == value_of(limbs)
+    assert np.abs(carried(limbs)).max() < 2**33
+
+
+def test_a_term_that_is_not_finite_makes_the_sum_infinite():
+    assert value_of(carried(exact_limbs(np.array([1.0, math.nan])))) == math.inf
+
+
+@pytest.mark.parametrize("number", [1.0, 0.75, 2.0, 3.0, 1 / 3, 5e-324, 1e308])
+def test_binary_exponent(number):
+    assert binary_exponent(Fraction(number)) == math.frexp(number)[1] - 1
+
+
+def weights_of(values):
+    rows = Rows(np.zeros((len(values), 1)), np.zeros(len(values)), values)
+    return Weights.of(rows.shard(Group()), Group())
+
+
+@pytest.mark.parametrize("scale", [1e-320, 1e-9, 1, 1e7, 1e12, 1e307])
+def test_weights_of_any_scale_keep_their_bits_and_cannot_overflow_a_sum(scale):
+    weights = weights_of(scale * np.arange(1.0, 11))
+    assert weights.values.mean() >= 1
+    assert weights.total == sum(map(Fraction, weights.values)) < 2 ** (62 - 24)
+    assert weights.mean(np.full(10, 1e308), Group()) == pytest.approx(1e308)
+
+
+def test_ordinary_weights_are_not_copied():
+    rows = Rows(np.zeros((3, 1)), np.zeros(3), np.array([1.0, 2, 3])).shard(Group())
+    assert Weights.of(rows, Group()).values is rows.weights
