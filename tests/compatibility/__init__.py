@@ -1,0 +1,1 @@
+"""What released versions trained, wrote and offered, which every later one must match."""
