@@ -19,7 +19,7 @@ from benchmarks.gpu_check.stage import Outcome, Stage, StageError
 from gbdist import gpu
 from gbdist.backends.cuda.trainer import CudaTrainer
 from gbdist.gpu.runtime import load_cupy
-from tests.emulator.arrays import to_host
+from tests.gpu.arrays import to_host
 
 SIZES: dict[str, dict[str, int]] = {
     "tall": {"rows": 10_000_000},

@@ -8,7 +8,7 @@ from gbdist.data.device import download
 from gbdist.data.encoding import encode, to_matrix
 from gbdist.data.schema import Schema
 from gbdist.data.table import read_table
-from tests.emulator.arrays import foreign, to_host
+from tests.gpu.arrays import foreign, to_host
 
 VALUES = np.random.default_rng(0).integers(0, 5, (300, 4))
 

@@ -11,7 +11,7 @@ import psutil
 
 from gbdist.distributed import DistributedError, init_process_group
 from gbdist.distributed.network import LOOPBACK
-from tests.emulator.arrays import foreign, to_host
+from tests.gpu.arrays import foreign, to_host
 
 HOST = socket.gethostname()
 # A timeout that no test should reach.

@@ -54,6 +54,11 @@ def cached(name, content, make):
 
 
 def library(name, files, *flags):
+    if os.environ.get("GBDIST_TEST_GPU") == "1" and "GBDIST_EMULATOR" not in os.environ:
+        raise RuntimeError(
+            f"The emulator's {name} library would hide the real one. "
+            "Only a test that takes the `emulator` fixture may load it, and never at import."
+        )
     source = "".join(f'#line 1 "{file}"\n{(NATIVE / file).read_text()}' for file in files)
 
     def make(path):

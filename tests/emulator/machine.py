@@ -37,14 +37,21 @@ class Counters:
     def __init__(self):
         self.lock = threading.RLock()
         self.live_bytes = collections.Counter()  # By device.
-        self._polled = ctypes.c_long.in_dll(build.load_driver(), "emulator_events_polled")
-        self.reset()
+        self._polls_before = 0
+        self._clear()
+
+    @property
+    def _polls(self):
+        return ctypes.c_long.in_dll(build.load_driver(), "emulator_events_polled").value
 
     def reset(self):
+        self._polls_before = self._polls
+        self._clear()
+
+    def _clear(self):
         self.kernels = collections.Counter()  # Launches by name.
         self.host_reads = 0  # Copies from a device to the host.
         self.allocations = 0
-        self._polled.value = 0
         self.peak_bytes = max(self.live_bytes.values(), default=0)  # On any one device.
         self.devices = set()  # Those made current, which on hardware creates a context.
 
@@ -55,11 +62,16 @@ class Counters:
     @property
     def syncs(self):
         """The events that the host has polled."""
-        return self._polled.value
+        return self._polls - self._polls_before
 
 
 class Native:
-    def __init__(self):
+    """The emulator's library. It loads at the first call, since pytest imports this module on a
+    real GPU too."""
+
+    def __getattr__(self, wanted):
+        if wanted not in _SIGNATURES:
+            raise AttributeError(wanted)
         waiting = build.load_device()
         # Calls that return at once keep the GIL: handing it over costs more than they do.
         brief = ctypes.PyDLL(waiting._name)
@@ -67,6 +79,7 @@ class Native:
             function = (waiting if name == "reset" else brief)[f"emulator_{name}"]
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
+        return getattr(self, wanted)
 
 
 class Machine:

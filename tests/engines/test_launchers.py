@@ -16,7 +16,6 @@ from gbdist.distributed.rendezvous import Meeting
 from gbdist.engines import threads
 from gbdist.training import booster
 from tests.distributed.support import eventually
-from tests.emulator.arrays import foreign
 from tests.engines.support import (
     Log,
     communicator_of,
@@ -28,6 +27,7 @@ from tests.engines.support import (
     strike,
     unbroken,
 )
+from tests.gpu.arrays import foreign
 
 pytestmark = pytest.mark.usefixtures("tidy")
 both = pytest.mark.parametrize("launcher", ["threads", "processes"])

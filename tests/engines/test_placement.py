@@ -10,8 +10,8 @@ from gbdist.engines.cores import Allowance
 from gbdist.engines.cost_model import Workload
 from gbdist.engines.placement import place_workers
 from gbdist.training.group import Group
-from tests.emulator.arrays import foreign
 from tests.engines.support import data, regressor
+from tests.gpu.arrays import foreign
 from tests.ranks import rank_outcomes, run_ranks
 
 SMALL, HUGE = Workload(10_000, 10), Workload(2_000_000_000, 28)

@@ -15,8 +15,8 @@ from gbdist.distributed import DistributedError
 from gbdist.engines.processes import shared_memory
 from tests import checkout
 from tests.distributed.support import HOST, eventually
-from tests.emulator.arrays import foreign
 from tests.engines.support import ROUNDS, Log, data, fingerprint, regressor, strike, unbroken
+from tests.gpu.arrays import foreign
 
 pytestmark = pytest.mark.usefixtures("tidy")
 

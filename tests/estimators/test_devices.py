@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 
 from gbdist import GBDistClassifier, GBDistRegressor
 from tests.checkout import run
-from tests.emulator.arrays import foreign
 from tests.estimators.problems import assert_same, classification, regression
+from tests.gpu.arrays import foreign
 
 SMALL = {"n_estimators": 2, "max_depth": 2, "max_bin": 16}
 

@@ -5,8 +5,8 @@ import pytest
 
 from gbdist import gpu
 from gbdist.gpu import stream as streams
-from tests.emulator.arrays import copy_on_default_stream, foreign, to_host
 from tests.emulator.test_kernels import open_probe
+from tests.gpu.arrays import copy_on_default_stream, foreign, to_host
 
 
 @pytest.fixture

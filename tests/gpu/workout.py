@@ -10,8 +10,8 @@ import numpy as np
 
 from gbdist.distributed import MemoryStore, NcclDeviceCommunicator
 from gbdist.gpu.runtime import load_cupy
-from tests.emulator.arrays import foreign, to_host
 from tests.emulator.switch import SETTINGS
+from tests.gpu.arrays import foreign, to_host
 from tests.scenarios import OBJECTIVES, Scenario, mixtures
 
 # Few variants of each module, as the emulator compiles them anew for the sanitizer.

@@ -11,7 +11,7 @@ from gbdist.backends import open_backend
 from gbdist.backends.cuda import edges
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.training.binning import edges as binning
-from tests.emulator.arrays import foreign
+from tests.gpu.arrays import foreign
 from tests.training.binning.test_edges import assert_same, bins_of, mixed_columns
 from tests.training.learner import Rows, on_ranks
 

@@ -9,7 +9,7 @@ from gbdist.backends.records import LINKS, METRIC, MetricKind, record
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.model.forest import Forest
 from tests.backends.cuda.problems import cpu, cuda
-from tests.emulator.arrays import foreign
+from tests.gpu.arrays import foreign
 from tests.model.forests import EXTREME, plain_leaves, plain_scores, probing_rows, random_forest
 
 pytestmark = pytest.mark.usefixtures("gpus")

@@ -13,7 +13,7 @@ from gbdist.data import scratch
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.gpu import GpuError
 from tests.backends.cuda.problems import assert_equals_cpu, cpu, cuda, problem
-from tests.emulator.arrays import foreign
+from tests.gpu.arrays import foreign
 
 pytestmark = pytest.mark.usefixtures("gpus")
 

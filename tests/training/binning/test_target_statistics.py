@@ -3,7 +3,7 @@ import pytest
 from scipy.sparse import csr_array
 
 from gbdist.data.matrix import DeviceMatrix
-from tests.emulator.arrays import foreign
+from tests.gpu.arrays import foreign
 from tests.training.learner import SETTINGS, Rows, assert_same, fit, predict, problem, raw_scores
 
 

@@ -12,8 +12,8 @@ from gbdist import GBDistClassifier, GBDistRegressor, load_model
 from gbdist.distributed import DistributedError
 from gbdist.model import container
 from gbdist.training.checkpoint import file as checkpoint_file
-from tests.emulator.arrays import foreign
 from tests.engines.support import ROUNDS, data, fingerprint, regressor, unbroken
+from tests.gpu.arrays import foreign
 from tests.ranks import rank_outcomes, run_ranks, uneven_shards
 
 VERSION_1 = Path(__file__).parent / "checkpoint-v1.gbdist"
