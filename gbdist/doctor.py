@@ -22,7 +22,7 @@ from gbdist import __version__, gpu
 from gbdist.distributed import Communicator, MemoryStore, NcclDeviceCommunicator, init_process_group
 from gbdist.distributed.environment import read_job
 from gbdist.distributed.errors import describe_exception
-from gbdist.distributed.nccl.binding import Binding
+from gbdist.distributed.nccl.library import NcclLibrary
 from gbdist.distributed.network import resolve_token
 from gbdist.gpu import compiler
 from gbdist.gpu.runtime import load_cupy
@@ -93,10 +93,10 @@ def _gpus() -> Findings:
         card = gpu.Device(index).properties
         major, minor = card.compute_capability
         yield f"cuda:{index} {card.name}, sm_{major}{minor}, {card.total_memory / 2**30:.0f} GiB"
-    binding = Binding()
-    major, rest = divmod(binding.nccl.get_version(), 10000)
+    library = NcclLibrary()
+    major, rest = divmod(library.nccl.get_version(), 10000)
     yield f"NCCL {major}.{rest // 100}.{rest % 100}"
-    if obstacle := binding.obstacle_to_nonblocking():
+    if obstacle := library.obstacle_to_nonblocking():
         raise Problem(f"NCCL would run in blocking mode, because {obstacle}.")
 
 

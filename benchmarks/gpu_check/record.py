@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import report
 from benchmarks.gpu_check.stage import Outcome
 from gbdist import gpu
-from gbdist.distributed.nccl.binding import Binding
+from gbdist.distributed.nccl.library import NcclLibrary
 from gbdist.gpu import compiler
 from tests.checkout import ROOT
 from tests.emulator.switch import SETTINGS
@@ -86,7 +86,7 @@ def _versions() -> dict[str, Any]:
         except metadata.PackageNotFoundError:
             versions[library] = None
     try:
-        versions["nccl"] = Binding().nccl.get_version()
+        versions["nccl"] = NcclLibrary().nccl.get_version()
     except gpu.GpuError:
         versions["nccl"] = None
     return versions

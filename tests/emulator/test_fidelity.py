@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
-from gbdist.distributed.nccl import binding, collectives
+from gbdist.distributed.nccl import collectives, library
 from tests.emulator import build, stand_in
 
 
@@ -50,10 +50,10 @@ def exported(library):
 def test_the_stand_in_nccl_and_our_constants_match_the_real_library():
     (root,) = map(Path, importlib.util.find_spec("nvidia.nccl").submodule_search_locations)
     ours = exported(build.load_nccl()._name)
-    assert set(binding._SIGNATURES) <= ours <= exported(root / "lib" / "libnccl.so.2")
+    assert set(library._SIGNATURES) <= ours <= exported(root / "lib" / "libnccl.so.2")
     header = (root / "include" / "nccl.h").read_text()
     constants = {name: int(value) for name, value in re.findall(r"nccl(\w+) *= *(\d+)", header)}
-    results = [binding.SYSTEM_ERROR, binding.REMOTE_ERROR, binding.IN_PROGRESS]
+    results = [library.SYSTEM_ERROR, library.REMOTE_ERROR, library.IN_PROGRESS]
     assert results == [constants[name] for name in ("SystemError", "RemoteError", "InProgress")]
     assert all(constants[op.title()] == code for op, code in collectives._OPS.items())
     kinds = {"i": "Int", "u": "Uint", "f": "Float"}

@@ -16,10 +16,10 @@ from gbdist.distributed.buffers import dtype_name
 from gbdist.distributed.errors import DistributedError
 from gbdist.distributed.lifecycle import INITIALIZATION
 from gbdist.distributed.membership import Membership, resolve_membership
-from gbdist.distributed.nccl import arguments, census
-from gbdist.distributed.nccl.binding import Binding
+from gbdist.distributed.nccl import arguments, registry
 from gbdist.distributed.nccl.collectives import DeviceCollectives, is_native
-from gbdist.distributed.nccl.handle import Handle
+from gbdist.distributed.nccl.library import NcclLibrary
+from gbdist.distributed.nccl.nccl_comm import NcclComm
 from gbdist.distributed.nccl.stream import GroupStream
 from gbdist.distributed.owner import Operation
 from gbdist.distributed.rendezvous import Meeting, Record
@@ -142,7 +142,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
     @property
     def stream(self) -> GroupStream:
         """The stream, for gbdist's CUDA backend. Collectives on its arrays only enqueue."""
-        return self._open_path().stream
+        return self._require_open().stream
 
     # Forming groups.
 
@@ -161,15 +161,15 @@ class NcclDeviceCommunicator(TcpCommunicator):
         self.device = arguments.parse_device(device)
         self.needs_sync = arguments.check_flag(needs_sync, "needs_sync")
         self._check_collectives = arguments.check_flag(check_collectives, "check_collectives")
-        self._handle: Handle | None = None
-        self._path: DeviceCollectives | None = None
+        self._nccl_comm: NcclComm | None = None
+        self._device_collectives: DeviceCollectives | None = None
         self._can_split = False
         self._wants_nonblocking = _is_child or features.is_enabled("nonblocking_nccl")
-        with census.LOCK:
+        with registry.LOCK:
             if not _is_child:  # A child's warning was given on its caller's thread.
-                census.warn_if_unsafe(self.needs_sync)
+                registry.warn_if_unsafe(self.needs_sync)
             super()._configure(membership)
-            census.enrol(self, self.needs_sync)
+            registry.register(self, self.needs_sync)
 
     def _options(self) -> dict[str, Any]:
         return {"needs_sync": self.needs_sync, "check_collectives": self._check_collectives}
@@ -184,17 +184,17 @@ class NcclDeviceCommunicator(TcpCommunicator):
         if self.device is None:
             self.device = arguments.default_device(self._membership.local_rank, self.world_size)
         device = gpu.Device(self.device)
-        self._binding = Binding()
+        self._library = NcclLibrary()
         stream = GroupStream(
             device,
             self.timeout.total_seconds(),
             self.needs_sync,
             lambda wait: self._call(self._plan_wait(wait)),
         )
-        self._path = DeviceCollectives(stream, self.rank, self.world_size)
+        self._device_collectives = DeviceCollectives(stream, self.rank, self.world_size)
 
     def _setup(self, meeting: Meeting, deadline: Deadline) -> None:
-        obstacle = self._binding.obstacle_to_nonblocking()
+        obstacle = self._library.obstacle_to_nonblocking()
         if obstacle is not None and self._wants_nonblocking:
             warn(
                 f"NCCL runs in blocking mode, because {obstacle}. Timeouts still hold, but one in "
@@ -206,10 +206,10 @@ class NcclDeviceCommunicator(TcpCommunicator):
         usable = np.array([nonblocking])
         self._collectives.allreduce(INITIALIZATION, usable, "and", deadline)
         self._can_split = bool(usable[0])
-        self._handle = Handle(self._binding, self.stream.device, nonblocking=nonblocking)
+        self._nccl_comm = NcclComm(self._library, self.stream.device, nonblocking=nonblocking)
         with _waiting_for_nccl():
-            self._connect(self._handle, "nccl", meeting, deadline)
-            self._warm_up(self._handle, deadline)
+            self._connect(self._nccl_comm, "nccl", meeting, deadline)
+            self._warm_up(self._nccl_comm, deadline)
 
     def _divide(self, subgroup: Subgroup, deadline: Deadline) -> Self | None:
         # NCCL may deadlock if it splits a communicator that has work outstanding.
@@ -219,33 +219,37 @@ class NcclDeviceCommunicator(TcpCommunicator):
     def _split(
         self, child: Self | None, color: int | None, meeting: Meeting, deadline: Deadline
     ) -> None:
-        parent = self._handle
+        parent = self._nccl_comm
         assert parent is not None
-        offspring = parent.new_offspring()
+        child_comm = parent.new_child()
         with _waiting_for_nccl():
             if self._can_split:
-                parent.split(offspring, color, child.rank if child else 0, deadline)
+                parent.split(child_comm, color, child.rank if child else 0, deadline)
             elif child is not None:
-                child._connect(offspring, f"nccl/{color}", meeting, deadline)
+                child._connect(child_comm, f"nccl/{color}", meeting, deadline)
             if child is not None:
-                child._warm_up(offspring, deadline)
+                child._warm_up(child_comm, deadline)
                 with child._state_lock:
                     child._guard()  # A child that has failed would not abort it any more.
-                    child._handle, child._can_split = offspring, self._can_split
-        parent.offspring = None
+                    child._nccl_comm, child._can_split = child_comm, self._can_split
+        parent.child = None
 
-    def _connect(self, handle: Handle, name: str, meeting: Meeting, deadline: Deadline) -> None:
+    def _connect(
+        self, nccl_comm: NcclComm, name: str, meeting: Meeting, deadline: Deadline
+    ) -> None:
         # Drawn only now that all ranks are here: an id that is never used keeps a socket open.
-        unique_id = meeting.share(name, handle.draw_id(deadline) if self.rank == 0 else None)
-        handle.connect(unique_id, self.rank, self.world_size, deadline)
+        unique_id = meeting.share(
+            name, nccl_comm.get_unique_id(deadline) if self.rank == 0 else None
+        )
+        nccl_comm.connect(unique_id, self.rank, self.world_size, deadline)
 
-    def _warm_up(self, handle: Handle, deadline: Deadline) -> None:
+    def _warm_up(self, nccl_comm: NcclComm, deadline: Deadline) -> None:
         """NCCL makes its connections in the first collective, so have one within the deadline."""
-        path = self._open_path()
-        stream = path.stream
-        stream.handle = handle
+        collectives = self._require_open()
+        stream = collectives.stream
+        stream.nccl_comm = nccl_comm
         ones = stream.to_device(np.ones(1, np.int64))
-        stream.within(deadline, lambda: path.allreduce(ones, "sum"))
+        stream.within(deadline, lambda: collectives.allreduce(ones, "sum"))
         stream.within(deadline, stream.synchronize)
 
     # Planning operations on the GPU.
@@ -253,12 +257,12 @@ class NcclDeviceCommunicator(TcpCommunicator):
     def _plan_allreduce(self, buffer: Any, op: str) -> Operation[Any]:
         if not gpu.is_device_array(buffer):
             return super()._plan_allreduce(buffer, op)
-        path = self._open_path()
-        borrowed = arguments.borrow(path.stream.device, buffer, writable=True, op=op)
+        collectives = self._require_open()
+        borrowed = arguments.borrow(collectives.stream.device, buffer, writable=True, op=op)
         array = borrowed.array
 
         def run(deadline: Deadline) -> Any:
-            path.allreduce(array, op)
+            collectives.allreduce(array, op)
             return buffer
 
         is_plain = array.is_contiguous and is_native(array.dtype, op)
@@ -269,13 +273,15 @@ class NcclDeviceCommunicator(TcpCommunicator):
     def _plan_allgather(self, buffer: Any) -> Operation[Any]:
         if not gpu.is_device_array(buffer):
             return super()._plan_allgather(buffer)
-        path = self._open_path()
-        borrowed = arguments.borrow(path.stream.device, buffer)
+        collectives = self._require_open()
+        borrowed = arguments.borrow(collectives.stream.device, buffer)
 
         def run(deadline: Deadline) -> list[Any]:
             mine = np.array(borrowed.array.shape, np.int64)
             shapes = self._collectives.allgather(operation.description, mine, deadline)
-            parts = path.allgather(borrowed.array, [tuple(shape.tolist()) for shape in shapes])
+            parts = collectives.allgather(
+                borrowed.array, [tuple(shape.tolist()) for shape in shapes]
+            )
             return [arguments.in_kind(part, buffer) for part in parts]
 
         operation = self._plan_on_gpu("allgather of", borrowed, run)
@@ -284,24 +290,24 @@ class NcclDeviceCommunicator(TcpCommunicator):
     def _plan_reduce_scatter(self, buffer: Any, op: str) -> Operation[Any]:
         if not gpu.is_device_array(buffer):
             return super()._plan_reduce_scatter(buffer, op)
-        path = self._open_path()
-        borrowed = arguments.borrow(path.stream.device, buffer, op=op)
+        collectives = self._require_open()
+        borrowed = arguments.borrow(collectives.stream.device, buffer, op=op)
         if borrowed.array.ndim == 0:
             raise ValueError("reduce_scatter needs a buffer with at least one dimension.")
 
         def run(deadline: Deadline) -> Any:
-            return arguments.in_kind(path.reduce_scatter(borrowed.array, op), buffer)
+            return arguments.in_kind(collectives.reduce_scatter(borrowed.array, op), buffer)
 
         return self._plan_on_gpu(f"reduce_scatter({op}) of {borrowed.array.shape}", borrowed, run)
 
     def _plan_broadcast(self, buffer: Any, root: int) -> Operation[Any]:
         if not gpu.is_device_array(buffer):
             return super()._plan_broadcast(buffer, root)
-        path = self._open_path()
-        borrowed = arguments.borrow(path.stream.device, buffer, writable=self.rank != root)
+        collectives = self._require_open()
+        borrowed = arguments.borrow(collectives.stream.device, buffer, writable=self.rank != root)
 
         def run(deadline: Deadline) -> Any:
-            path.broadcast(borrowed.array, root)
+            collectives.broadcast(borrowed.array, root)
             return buffer
 
         call = f"broadcast(root={root}) of {borrowed.array.size}"
@@ -334,7 +340,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
         def run(deadline: Deadline) -> T:
             return stream.within(deadline, lambda: steps(deadline))
 
-        return Operation(call, run, inline=is_plain and stream.handle.nonblocking)
+        return Operation(call, run, inline=is_plain and stream.nccl_comm.nonblocking)
 
     def _plan_launch(
         self, kernel: Any, grid: Dimensions, block: Dimensions, args: Sequence[Any], shared: int
@@ -381,42 +387,42 @@ class NcclDeviceCommunicator(TcpCommunicator):
 
     def _plan_subgroup(self, subgroup: Subgroup) -> Operation[Any]:
         if subgroup.color is not None:
-            census.warn_if_unsafe(self.needs_sync)
+            registry.warn_if_unsafe(self.needs_sync)
         return super()._plan_subgroup(subgroup)
 
-    def _open_path(self) -> DeviceCollectives:
+    def _require_open(self) -> DeviceCollectives:
         self._refuse_forked_child()
-        path = self._path
-        if path is None:
+        collectives = self._device_collectives
+        if collectives is None:
             raise self._refusal()
-        return path
+        return collectives
 
     # Failing and closing.
 
     def _poll(self) -> None:
-        if self._handle is not None:
-            self._handle.is_ready(Deadline(0, self._guard))
+        if self._nccl_comm is not None:
+            self._nccl_comm.is_ready(Deadline(0, self._guard))
 
     def _explain_timeout(self, description: str, waited: float) -> DistributedError:
         error = super()._explain_timeout(description, waited)
-        if self in census.at_risk:
-            return type(error)(f"{error} {census.ADVICE}", error.ranks)
+        if self in registry.at_risk:
+            return type(error)(f"{error} {registry.ADVICE}", error.ranks)
         return error
 
     def _finish(self, deadline: Deadline) -> None:
         stream = self.stream
         stream.within(deadline, stream.synchronize)
-        stream.handle.finalize(deadline)
+        stream.nccl_comm.finalize(deadline)
 
     def _release(self, failed: bool) -> None:
         # The sockets first, as an abort may never return. Nobody waits long for this thread.
         super()._release(failed)
-        path, self._path = self._path, None
-        if self._handle is not None and failed:
-            self._handle.abort()
-        elif self._handle is not None:
-            self._handle.destroy(Deadline(self.timeout.total_seconds()))
-        del path  # Kept until here, since its stream holds the memory that NCCL was using.
+        collectives, self._device_collectives = self._device_collectives, None
+        if self._nccl_comm is not None and failed:
+            self._nccl_comm.abort()
+        elif self._nccl_comm is not None:
+            self._nccl_comm.destroy(Deadline(self.timeout.total_seconds()))
+        del collectives  # Kept until here, since its stream holds the memory that NCCL was using.
 
 
 @contextmanager

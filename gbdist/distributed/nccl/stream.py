@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gbdist.distributed.nccl.handle import Handle, poll
+from gbdist.distributed.nccl.nccl_comm import NcclComm, poll
 from gbdist.distributed.timeouts import Deadline
 from gbdist.gpu import Device, DeviceArray, Event, Stream
 
@@ -32,7 +32,7 @@ class GroupStream(Stream):
         Runs a function as an operation of the communicator, by way of `within`.
     """
 
-    handle: Handle
+    nccl_comm: NcclComm
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class GroupStream(Stream):
         assert self._scope.deadline is not None
         self._admit(uses)
         self._unfinished_collective = self._position
-        self.handle.enqueue(name, (*args, self.ptr), self._scope.deadline)
+        self.nccl_comm.enqueue(name, (*args, self.ptr), self._scope.deadline)
 
     def settle(self) -> None:
         """Under `needs_sync`, wait until no collective of ours is on the stream.
@@ -85,8 +85,8 @@ class GroupStream(Stream):
         if deadline is None:
             self._as_operation(lambda: self._block_until(event))
             return
-        poll(lambda: self.handle.is_ready(deadline) and event.done, deadline)
-        self.handle.is_ready(deadline)
+        poll(lambda: self.nccl_comm.is_ready(deadline) and event.done, deadline)
+        self.nccl_comm.is_ready(deadline)
         for guard in deadline.guards:
             guard()
         if event.position >= (self._unfinished_collective or 0):

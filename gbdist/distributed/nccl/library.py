@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from gbdist.distributed.nccl import layout
+from gbdist.distributed.nccl import cupy_layout
 from gbdist.gpu import GpuError
 from gbdist.gpu.runtime import INSTALL_HINT, load_cupy
 
@@ -21,14 +21,14 @@ _SIGNATURES = {
 }
 
 
-class Binding:
+class NcclLibrary:
     """Loads NCCL, or raises a `GpuError` that says how to get it.
 
     Attributes
     ----------
     nccl : module
         `cupy.cuda.nccl`.
-    library : ctypes.CDLL
+    cdll : ctypes.CDLL
         The copy of NCCL that CuPy has loaded.
     """
 
@@ -37,16 +37,16 @@ class Binding:
         self.nccl = importlib.import_module("cupy.cuda.nccl")
         if not self.nccl.available:
             raise GpuError(f"Several GPUs need NCCL, which CuPy could not load: {INSTALL_HINT}.")
-        self.library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+        self.cdll = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
         for name, (result, arguments) in _SIGNATURES.items():
-            function = getattr(self.library, name)
+            function = getattr(self.cdll, name)
             function.restype, function.argtypes = result, arguments
 
     def obstacle_to_nonblocking(self) -> str | None:
         """Say what rules out NCCL's non-blocking mode, and how to mend it, if anything does."""
         if os.environ.get("NCCL_COMM_BLOCKING") == "1":
             return "NCCL_COMM_BLOCKING=1 is set (unset it)"
-        if mismatch := layout.find_mismatch(self.nccl):
+        if mismatch := cupy_layout.find_mismatch(self.nccl):
             return f"{mismatch} (use CuPy 14.2, or a newer gbdist)"
         return None
 
@@ -61,7 +61,7 @@ class Binding:
             return int(error.args[0])
 
     def describe(self, result: int) -> str:
-        text = self.library.ncclGetErrorString(result).decode(errors="replace")
-        warning = self.library.ncclGetLastError(None).decode(errors="replace").strip()
+        text = self.cdll.ncclGetErrorString(result).decode(errors="replace")
+        warning = self.cdll.ncclGetLastError(None).decode(errors="replace").strip()
         last = f" NCCL's last warning in this process: {warning}" if warning else ""
         return f"NCCL error {result}: {text}.{last}"

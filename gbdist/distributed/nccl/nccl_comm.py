@@ -14,13 +14,13 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from gbdist.distributed.errors import DistributedError
-from gbdist.distributed.nccl import layout
-from gbdist.distributed.nccl.binding import (
+from gbdist.distributed.nccl import cupy_layout
+from gbdist.distributed.nccl.library import (
     IN_PROGRESS,
     REMOTE_ERROR,
     SUCCESS,
     SYSTEM_ERROR,
-    Binding,
+    NcclLibrary,
 )
 from gbdist.distributed.timeouts import Deadline, Expired
 from gbdist.gpu import Device
@@ -41,23 +41,23 @@ def poll(ready: Callable[[], object], deadline: Deadline) -> None:
         backoff(time.monotonic() - start)
 
 
-class Handle:
+class NcclComm:
     """Calls are made with the GPU current, as NCCL would otherwise open a context on GPU 0."""
 
-    def __init__(self, binding: Binding, device: Device, *, nonblocking: bool) -> None:
-        self._binding = binding
+    def __init__(self, library: NcclLibrary, device: Device, *, nonblocking: bool) -> None:
+        self._library = library
         self._device = device
         self.nonblocking = nonblocking
-        self._communicator = layout.blank_communicator(binding.nccl)
+        self._communicator = cupy_layout.blank_communicator(library.nccl)
         # NCCL is not thread-safe, and an idle owner polls while a caller may start a collective.
         self._lock = threading.Lock()
         # A child from a split, until it is handed over. NCCL may write to it until we abort.
-        self.offspring: Self | None = None
+        self.child: Self | None = None
         self._is_splitting = False
 
-    def draw_id(self, deadline: Deadline) -> bytes:
+    def get_unique_id(self, deadline: Deadline) -> bytes:
         drawn: list[bytes] = []
-        nccl = self._binding.nccl
+        nccl = self._library.nccl
         self._check(self._result_of(lambda: drawn.append(nccl.get_unique_id())), deadline)
         return drawn[0]
 
@@ -65,17 +65,17 @@ class Handle:
         if not self.nonblocking:
             self._connect_on_thread(unique_id, rank, size, deadline)
             return
-        config = layout.nonblocking_config(self._binding.nccl)
+        config = cupy_layout.nonblocking_config(self._library.nccl)
         self._run(deadline, self._communicator.__init__, size, unique_id, rank, config)
 
-    def new_offspring(self) -> Self:
-        self.offspring = type(self)(self._binding, self._device, nonblocking=self.nonblocking)
-        return self.offspring
+    def new_child(self) -> Self:
+        self.child = type(self)(self._library, self._device, nonblocking=self.nonblocking)
+        return self.child
 
     def split(self, child: Self, color: int | None, key: int, deadline: Deadline) -> None:
         """Take part in a split. With a color, `child` becomes this rank's new communicator."""
-        target = ctypes.addressof(layout.handle_field(child._communicator))
-        split, parent = self._binding.library.ncclCommSplit, self._communicator.comm
+        target = ctypes.addressof(cupy_layout.handle_field(child._communicator))
+        split, parent = self._library.cdll.ncclCommSplit, self._communicator.comm
         # The call reports success while the split is still running, and its errors appear on the
         # parent. With no config of its own, the child is non-blocking like the parent.
         self._is_splitting = True
@@ -92,7 +92,7 @@ class Handle:
     def is_ready(self, deadline: Deadline) -> bool:
         """Tell whether no call is in progress. Raises an error that NCCL met meanwhile."""
         with self._lock:
-            result = self._binding.result_of(self._communicator.check_async_error)
+            result = self._library.result_of(self._communicator.check_async_error)
         return self._check(result, deadline) == SUCCESS
 
     def finalize(self, deadline: Deadline) -> None:
@@ -103,7 +103,7 @@ class Handle:
         """
         grace = Deadline(min(deadline.remaining(), _FINALIZE_SECONDS), *deadline.guards)
         with suppress(Expired):
-            self._run(grace, self._binding.library.ncclCommFinalize, self._communicator.comm)
+            self._run(grace, self._library.cdll.ncclCommFinalize, self._communicator.comm)
 
     def destroy(self, deadline: Deadline) -> None:
         """Free a finalized communicator, or abort one that does not get ready."""
@@ -118,11 +118,11 @@ class Handle:
         """Stop NCCL's kernels and threads. May never return; nobody else may be in a call."""
         # An abort frees memory, which waits for every kernel on the GPU, the child's too. But until
         # a split has succeeded, the parent's abort is what stops it, and writes to the child.
-        if self.offspring is not None and not self._is_splitting:
-            self.offspring.abort()
+        if self.child is not None and not self._is_splitting:
+            self.child.abort()
         self._device.call(self._communicator.abort)
-        if self.offspring is not None:
-            self.offspring.abort()
+        if self.child is not None:
+            self.child.abort()
 
     def _run(self, deadline: Deadline, function: Callable[..., Any], *args: Any) -> None:
         with self._lock:
@@ -134,7 +134,7 @@ class Handle:
         poll(lambda: self.is_ready(deadline), deadline)
 
     def _result_of(self, function: Callable[..., Any], *args: Any) -> int:
-        return self._device.call(self._binding.result_of, function, *args)
+        return self._device.call(self._library.result_of, function, *args)
 
     def _check(self, result: int, deadline: Deadline) -> int:
         if result not in (SUCCESS, IN_PROGRESS):
@@ -142,7 +142,7 @@ class Handle:
         return result
 
     def _raise(self, result: int, deadline: Deadline) -> NoReturn:
-        error = DistributedError(self._binding.describe(result))
+        error = DistributedError(self._library.describe(result))
         if result in (SYSTEM_ERROR, REMOTE_ERROR):
             with suppress(Expired):
                 Deadline(_VERDICT_SECONDS, *deadline.guards).sleep(_VERDICT_SECONDS)
@@ -152,7 +152,7 @@ class Handle:
         self, unique_id: bytes, rank: int, size: int, deadline: Deadline
     ) -> None:
         """Initialize a blocking communicator, which cannot be interrupted, only left behind."""
-        fresh = layout.blank_communicator(self._binding.nccl)
+        fresh = cupy_layout.blank_communicator(self._library.nccl)
         outcome: Future[int] = Future()
 
         def connect() -> None:

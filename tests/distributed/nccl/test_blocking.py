@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from gbdist.distributed import DistributedTimeoutError
-from gbdist.distributed.nccl import layout
-from gbdist.distributed.nccl.binding import Binding
+from gbdist.distributed.nccl import cupy_layout
+from gbdist.distributed.nccl.library import NcclLibrary
 from tests.distributed.nccl.support import assert_all_blame, sum_of_ranks
 from tests.ranks import rank_outcomes, run_ranks
 
@@ -21,17 +21,17 @@ def split_and_sum(comm):
 
 @pytest.fixture
 def unknown_layout(monkeypatch):
-    monkeypatch.setattr(layout, "_MAGIC", 0xDEADBEEF)
+    monkeypatch.setattr(cupy_layout, "_MAGIC", 0xDEADBEEF)
     with pytest.warns(RuntimeWarning, match="blocking mode, because NcclConfig does not start"):
         yield
 
 
 def test_the_installed_cupy_has_the_layout(gpus):
-    assert Binding().obstacle_to_nonblocking() is None
+    assert NcclLibrary().obstacle_to_nonblocking() is None
 
 
 def test_other_layouts_are_noticed(gpus):
-    nccl = Binding().nccl
+    nccl = NcclLibrary().nccl
 
     class Longer(nccl.NcclCommunicator):
         __slots__ = ("extra",)
@@ -41,7 +41,7 @@ def test_other_layouts_are_noticed(gpus):
         ({"get_build_version": lambda: 1}, "does not start"),
         ({"NcclCommunicator": Longer}, "does not end"),
     ]:
-        assert reason in layout.find_mismatch(SimpleNamespace(**vars(nccl) | replaced))
+        assert reason in cupy_layout.find_mismatch(SimpleNamespace(**vars(nccl) | replaced))
 
 
 def test_the_fallback_splits_by_a_fresh_init(faults, unknown_layout):
@@ -52,7 +52,9 @@ def test_the_fallback_splits_by_a_fresh_init(faults, unknown_layout):
 
 def test_one_rank_in_blocking_mode_is_enough_to_split_that_way(faults, monkeypatch):
     calls = itertools.count()
-    monkeypatch.setattr(layout, "find_mismatch", lambda nccl: None if next(calls) else "a change")
+    monkeypatch.setattr(
+        cupy_layout, "find_mismatch", lambda nccl: None if next(calls) else "a change"
+    )
     with pytest.warns(RuntimeWarning, match="because a change"):
         assert run_ranks(split_and_sum, 3, "nccl") == [(3, 6), (1, 6), (3, 6)]
 

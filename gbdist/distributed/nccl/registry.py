@@ -13,7 +13,7 @@ ADVICE = (
     "or give each its own process."
 )
 
-# Held from `warn_if_unsafe` to `enrol`, so that threads that start together see one another.
+# Held from `warn_if_unsafe` to `register`, so that threads that start together see one another.
 LOCK = threading.RLock()
 # Each communicator's needs_sync. Held only for the warning: nothing looks a group up here.
 _flags: weakref.WeakKeyDictionary[Lifecycle, bool] = weakref.WeakKeyDictionary()
@@ -27,7 +27,7 @@ def warn_if_unsafe(needs_sync: bool) -> None:
         warn(ADVICE, RuntimeWarning)
 
 
-def enrol(communicator: Lifecycle, needs_sync: bool) -> None:
+def register(communicator: Lifecycle, needs_sync: bool) -> None:
     if others := _unsafe_company(needs_sync):
         at_risk.update([communicator, *others])
     _flags[communicator] = needs_sync
