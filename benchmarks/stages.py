@@ -31,8 +31,8 @@ STAGES = {
     "binning": ["find_bins", "__init__"],
     "gradients": ["measure_derivatives", "round_derivatives"],
     "histograms": ["build_histograms"],
-    "split search": ["search_share", "find_splits"],
-    "partition and scores": ["start_tree", "partition_rows", "finish_tree"],
+    "split search": ["find_splits"],
+    "partition and scores": ["start_tree", "apply_splits", "finish_tree"],
 }
 
 

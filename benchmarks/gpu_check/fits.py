@@ -197,8 +197,8 @@ def _free_memory_samples(device: gpu.Device) -> Iterator[list[int]]:
 def _wait_on_each_level() -> contextlib.AbstractContextManager:
     find_splits = CudaTrainer.find_splits
 
-    def wait_first(trainer: CudaTrainer, width: int) -> None:
+    def wait_first(trainer: CudaTrainer, *step: Any) -> Any:
         trainer._stream.synchronize()
-        find_splits(trainer, width)
+        return find_splits(trainer, *step)
 
     return mock.patch.object(CudaTrainer, "find_splits", wait_first)

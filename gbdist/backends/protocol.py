@@ -1,12 +1,13 @@
 """What training and prediction ask of a device.
 
-Arguments and results are host arrays, except the buffers handed out for an all-reduce, which live
-on the backend's device. Methods that return nothing or such a buffer may only enqueue their work;
-the others wait for it, under the communicator's deadline. Any rank may have no rows.
+Arguments and results are host arrays, except those of type `Buffer`, which live on the backend's
+device. Methods that return nothing or a `Buffer` may only enqueue their work; the others wait for
+it, under the communicator's deadline. Any rank may have no rows.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from gbdist.data.matrix import Matrix
 from gbdist.model.forest import Forest
 from gbdist.numerics import Floats, Integers, Words
 
-Buffer = Any  # Contiguous int64 on the backend's device, for Communicator.allreduce.
+Buffer = Any  # A contiguous array on the backend's device: NumPy's, or a DeviceArray.
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +104,6 @@ class TrainingSetup:
     schedule: Schedule
     total_rows: int
     distributed: bool  # If false, no histogram is exchanged, and stages may be fused.
-    queries: Queries | None = None
     # (columns, rows) bins of more columns, which follow the matrix's in `bins` and `groups`.
     extra_bins: NDArray[np.uint8] | None = None
 
@@ -112,6 +112,23 @@ class TrainingSetup:
 class GrownTree:
     nodes: np.ndarray  # NODE records, parents before children, numbered alike on every rank.
     row_counts: Integers  # For each leaf its local rows, sampled or not; 0 for inner nodes.
+
+
+class LocalHistograms(NamedTuple):
+    """One step's histograms of this rank's rows, to be summed over all ranks."""
+
+    sums: Buffer  # int64, of the same length on every rank.
+    # If true, `sums` is one equal part for each rank, which gets the total of its part only and
+    # searches only those columns. If false, every rank gets and searches all of it.
+    scatter: bool
+
+
+class ObjectiveBuffers(NamedTuple):
+    """A trainer's own (outputs, rows) float64 arrays, for an objective that runs on its device."""
+
+    scores: Buffer  # To read.
+    gradients: Buffer  # These two are to fill, once a round.
+    hessians: Buffer
 
 
 class Cutter(Protocol):
@@ -132,18 +149,14 @@ class Cutter(Protocol):
 class Trainer(Protocol):
     """One rank's binned rows and their scores."""
 
-    counts_are_free: bool  # Whether `live_tasks` costs nothing.
-
-    # Once a round: supply or rank if the loss is SUPPLIED, measure if it has no bounds, round.
+    # Once a round: supply derivatives if the loss is SUPPLIED, measure them if it has no bounds,
+    # and round them.
 
     def supply_derivatives(self, gradients: Floats, hessians: Floats) -> None:
         """Take (outputs, rows) derivatives that the host computed."""
 
-    def shared_scores(self) -> Floats:
-        """The scores of `queries.shared_rows`."""
-
-    def rank_queries(self, foreign_scores: Floats) -> None:
-        """Compute the local rows' LambdaRank derivatives."""
+    def objective_buffers(self) -> ObjectiveBuffers:
+        """The arrays through which to supply derivatives instead, with no copy to the host."""
 
     def measure_derivatives(self) -> Buffer:
         """The local Peaks of each output, to be all-reduced by maximum."""
@@ -156,17 +169,38 @@ class Trainer(Protocol):
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
         """Sample rows, and make the root the only task. `columns` ascend, and may be none."""
 
-    def live_tasks(self) -> int:
-        """The number of tasks in the next step; 0 when the tree is complete."""
+    def steps(self) -> Iterator[int]:
+        """The `width` of each step of the tree, which is an upper bound on its tasks.
+
+        The widths are the same on all ranks. A GPU is waited for only when the schedule does not
+        know the next one.
+        """
+
+    # Once a step, in this order. training/tree/exchange.py runs the collectives between them.
 
     def build_histograms(self, width: int) -> None:
-        """Sum the local rows of the lighter sibling of each task; there are `width` at most."""
+        """Sum the local rows of one sibling of each task."""
 
-    def find_splits(self, width: int) -> None:
-        """Get the other siblings' histograms by subtraction, and give each node its best split."""
+    def histogram_bounds(self) -> Buffer | None:
+        """What `pack_histograms` needs summed over all ranks, if anything. Only if distributed."""
 
-    def partition_rows(self, width: int) -> None:
-        """Open the next nodes and divide their rows. Their children are the next tasks."""
+    def pack_histograms(self, width: int, bounds: Buffer | None) -> LocalHistograms:
+        """What was built, in the form in which it travels. Only if distributed."""
+
+    def find_splits(self, width: int, sums: Buffer | None) -> Buffer:
+        """Get the other siblings' histograms by subtraction, and search this rank's columns.
+
+        `sums` is what this rank got of all ranks' `LocalHistograms`, or None if not distributed.
+        The result holds candidate SPLIT records for each node.
+        """
+
+    def apply_splits(self, width: int, splits: Buffer) -> None:
+        """Give each node its best candidate, open the next nodes, and divide their rows.
+
+        If the histograms were scattered, `splits` is all ranks' candidates, in rank order.
+        """
+
+    # Once a tree, at its end.
 
     def finish_tree(self, *, add_to_scores: bool) -> GrownTree:
         """Send every row to its leaf, wait, and read the tree. Fails if the group has failed."""
@@ -187,27 +221,14 @@ class Trainer(Protocol):
         """A copy of the (outputs, rows) raw scores."""
 
 
-class ReducingTrainer(Trainer, Protocol):
-    """A trainer whose histograms every rank gets whole, with no host read: a GPU's."""
+class LambdaRankGradients(Protocol):
+    """Supplies one trainer with LambdaRank's derivatives, on the trainer's device."""
 
-    def histograms(self, width: int) -> Buffer:
-        """What was built, and the root's sums with the root's, to be all-reduced by sum."""
+    def shared_scores(self) -> Floats:
+        """The current scores of `queries.shared_rows`, for the other ranks."""
 
-
-class ScatteringTrainer(Trainer, Protocol):
-    """A trainer that gets the sums of only its share of the columns. See wire.h."""
-
-    def histogram_bounds(self) -> Integers:
-        """The root's sums and the largest bins of what was built, to be all-reduced by sum."""
-
-    def pack_histograms(self, bounds: Integers) -> Integers:
-        """Equal shares for all ranks, as narrow as the bounds allow, to be reduce-scattered."""
-
-    def search_share(self, share: Integers) -> NDArray[np.uint8]:
-        """Each node's best split in this rank's columns, to be gathered."""
-
-    def offer_splits(self, splits: NDArray[np.uint8]) -> None:
-        """Take all ranks' splits, from which `find_splits` then chooses."""
+    def supply(self, foreign_scores: Floats) -> None:
+        """Compute the local rows' derivatives, given the scores of the members on other ranks."""
 
 
 class Evaluator(Protocol):
@@ -247,6 +268,9 @@ class Backend(Protocol):
 
     def trainer(self, setup: TrainingSetup) -> Trainer:
         """Bin the rows, and allocate what growing trees takes."""
+
+    def lambdarank(self, trainer: Trainer, queries: Queries) -> LambdaRankGradients:
+        """For a trainer whose loss is SUPPLIED. Call it before the first round."""
 
     def evaluator(
         self, matrix: Matrix, labels: Floats, weights: Floats | None, scores: Floats

@@ -62,10 +62,12 @@ class Booster:
             schedule=plan_schedule(parameters, bins, train.total_rows, group, backend),
             total_rows=train.total_rows,
             distributed=group.size > 1,
-            queries=self._layout.for_training(train.labels) if self._layout else None,
             extra_bins=extra_bins,
         )
         self._grower = TreeGrower(setup, group, backend)
+        if self._layout is not None:
+            queries = self._layout.for_training(train.labels)
+            self._lambdarank = backend.lambdarank(self._grower.trainer, queries)
 
     def grow_round(self, iteration: int) -> list[GrownTree]:
         """Grow a tree for each output, and add it to the scores."""
@@ -79,8 +81,8 @@ class Booster:
             trainer.supply_derivatives(*derivatives)
         elif self._layout is not None:
             divided = self._layout.has_divided_queries
-            shared = trainer.shared_scores() if divided else np.zeros(0)
-            trainer.rank_queries(self._layout.exchange(shared))
+            shared = self._lambdarank.shared_scores() if divided else np.zeros(0)
+            self._lambdarank.supply(self._layout.exchange(shared))
         if objective.bounds is None:
             self._group.allreduce(trainer.measure_derivatives(), "max")
         trainer.round_derivatives()

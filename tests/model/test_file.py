@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
 
-from gbdist.backends.cpu import inference
+from gbdist.backends.cpu import forest as cpu_forest
 from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.model import file, inspection
 from gbdist.model.file import MODEL_FORMAT
@@ -39,12 +39,12 @@ def use(model):
     """Whatever loads must be safe in every kernel, and must save again."""
     forest, pool = model.best_forest, native.ThreadPool(1)
     X = probing_rows(1, 5, levels=LEVELS)
-    assert_array_equal(inference.apply(pool, forest, X), plain_leaves(forest, X))
-    inference.predict(pool, forest, csr_array(X))
+    assert_array_equal(cpu_forest.apply(pool, forest, X), plain_leaves(forest, X))
+    cpu_forest.predict(pool, forest, csr_array(X))
     scores = np.zeros((forest.n_outputs, 5))
-    inference._prepare(forest).native.add_scores(pool, native_matrix(X), 0, 5, scores, sliced=True)
+    cpu_forest._prepare(forest).native.add_scores(pool, native_matrix(X), 0, 5, scores, sliced=True)
     with np.errstate(all="ignore"):
-        inference.shap_values(pool, forest, X)
+        cpu_forest.shap_values(pool, forest, X)
     inspection.tree_table(model), inspection.importances(model)
     assert file.from_bytes(file.to_bytes(model)).fingerprint() == model.fingerprint()
 

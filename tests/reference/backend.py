@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import scipy.sparse
 
-from gbdist.backends.protocol import Survey
+from gbdist.backends.protocol import LocalHistograms, ObjectiveBuffers, Survey
 from gbdist.backends.records import LossKind
 from tests.reference import losses
 from tests.reference.arithmetic import (
@@ -56,34 +56,24 @@ def _add_trees(forest, X, scores):
 
 
 class ReferenceTrainer:
-    """Grows the whole tree when it is started, so the tree loop finds no step to run."""
-
-    counts_are_free = True
+    """Each step searches the nodes that the last one made, and then opens the best of all."""
 
     def __init__(self, setup):
-        assert not setup.distributed, "the oracle is a group of one"
+        assert setup.total_rows == len(setup.labels), "the oracle is a group of one"
         self.setup, self.rules, self.loss = setup, _fields(setup.rules), _fields(setup.loss)
         pairs = zip(_dense(setup.matrix).T, setup.bins.columns, strict=False)
         binned = [_binned(*pair, setup.bins.edges) for pair in pairs]
         self.bins = np.array([*binned, *(() if setup.extra_bins is None else setup.extra_bins)])
         self.n_rows = len(setup.labels)
         self.raw = np.broadcast_to(setup.scores, (len(setup.scores), self.n_rows)).copy()
+        self.supplied = np.zeros((2, *self.raw.shape))
         self.weights = np.ones(self.n_rows) if setup.weights is None else setup.weights
 
     def supply_derivatives(self, gradients, hessians):
-        self.supplied = gradients, hessians
+        self.supplied[0], self.supplied[1] = gradients, hessians
 
-    def shared_scores(self):
-        return np.zeros(0)
-
-    def rank_queries(self, foreign_scores):
-        queries = self.setup.queries
-        self.supplied = np.zeros((2, 1, self.n_rows))
-        for query in map(slice, queries.starts[:-1], queries.starts[1:]):
-            rows, gains = queries.members[query], queries.gains[query]
-            self.supplied[:, 0, rows] = losses.lambdarank(
-                self.raw[0, rows], gains, queries.discounts
-            )
+    def objective_buffers(self):
+        return ObjectiveBuffers(self.raw, *self.supplied)
 
     def _derivatives(self):
         """(outputs, 2, rows) gradients and hessians."""
@@ -118,18 +108,38 @@ class ReferenceTrainer:
                 np.full(self.n_rows, self.rules.min_samples_leaf > 0),
             ]
         )
-        with np.errstate(all="ignore"):  # Candidates with an empty side are scored, then refused.
+        with np.errstate(all="ignore"):  # Rules may overflow on the scale of tiny derivatives.
             criterion = Criterion(self.rules, *self.exponents[output])
-            self.tree = Tree(self.setup, self.bins, terms, criterion, draws, columns)
-            self.grown = self.tree.grown()
+        self.tree = Tree(self.setup, self.bins, terms, criterion, draws, columns)
 
-    def live_tasks(self):
-        return 0
+    def steps(self):
+        while self.tree.unsearched:
+            yield 1
 
+    def build_histograms(self, width):
+        self.histograms = self.tree.histograms()
+
+    def histogram_bounds(self):
+        return None
+
+    def pack_histograms(self, width, bounds):
+        return LocalHistograms(self.histograms, scatter=False)
+
+    @np.errstate(all="ignore")  # Candidates with an empty side are scored, then refused.
+    def find_splits(self, width, sums):
+        return self.tree.best_splits(self.histograms if sums is None else sums)
+
+    @np.errstate(all="ignore")
+    def apply_splits(self, width, splits):
+        self.tree.adopt(splits)
+        self.tree.open_best()
+
+    @np.errstate(all="ignore")
     def finish_tree(self, *, add_to_scores):
+        grown = self.tree.grown()
         if add_to_scores:
-            self.add_leaf_values(self.grown.nodes["value"])
-        return self.grown
+            self.add_leaf_values(grown.nodes["value"])
+        return grown
 
     def _residuals(self):
         for leaf, rows in self.tree.leaves():
@@ -161,6 +171,21 @@ class ReferenceTrainer:
         return self.raw.copy()
 
 
+class ReferenceLambdaRank:
+    def __init__(self, trainer, queries):
+        self.buffers, self.queries = trainer.objective_buffers(), queries
+
+    def shared_scores(self):
+        return np.zeros(0)
+
+    def supply(self, foreign_scores):
+        queries, (scores, gradients, hessians) = self.queries, self.buffers
+        for query in map(slice, queries.starts[:-1], queries.starts[1:]):
+            rows, gains = queries.members[query], queries.gains[query]
+            derivatives = losses.lambdarank(scores[0, rows], gains, queries.discounts)
+            gradients[0, rows], hessians[0, rows] = derivatives
+
+
 class ReferenceEvaluator:
     def __init__(self, matrix, labels, weights, scores):
         self.X, self.labels = _dense(matrix), labels
@@ -183,6 +208,7 @@ class ReferenceBackend:
     n_threads = 1
     histogram_budget = 2**40
     trainer = ReferenceTrainer
+    lambdarank = ReferenceLambdaRank
     evaluator = ReferenceEvaluator
 
     def survey(self, matrix, limit):

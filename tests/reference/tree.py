@@ -91,26 +91,55 @@ class Tree:
     def __init__(self, setup, bins, terms, criterion, draws, columns):
         self.setup, self.bins, self.terms, self.criterion = setup, bins, terms, criterion
         self.draws, self.columns = draws, columns.tolist()
-        self.nodes = []
+        self.nodes, self.unsearched, self.waiting = [], [], []
         self._add(np.arange(terms.shape[1]), (-np.inf, np.inf), draws.root_key, (), -1)
-        limit = setup.schedule.max_leaves or np.inf
-        waiting = [0] if self.nodes[0].split else []
-        while waiting and (len(self.nodes) + 1) // 2 < limit:
-            best = max(waiting, key=lambda index: self.nodes[index].improvement)
-            waiting.remove(best)
-            waiting += [child for child in self._open(best) if self.nodes[child].split]
 
     def _add(self, rows, bounds, key, path, parent):
         node = Node(rows, self.terms[:, rows].sum(axis=1), bounds, key, path, parent)
+        if len(path) < self.criterion.rules.max_depth and node.sums[HESSIAN]:
+            self.unsearched.append(len(self.nodes))
         self.nodes.append(node)
-        if len(path) == self.criterion.rules.max_depth or node.sums[HESSIAN] == 0:
-            return
-        splits = (self._best_split(node, column) for column in self._allowed_columns(node))
-        best = max(filter(None, splits), key=lambda split: split.score, default=None)
-        if best:
-            improvement = best.score - self.criterion.score(node.sums, bounds)
-            if improvement > max(self.criterion.gamma, abs(best.score) * 2.0**-40):
-                node.split, node.improvement = best, improvement
+
+    def histograms(self):
+        """(unsearched nodes, columns, sums, bins), with a bin for NaN after each column's last."""
+        n_bins = self.setup.bins.columns["n_bins"].max() + 1
+        result = np.zeros((len(self.unsearched), len(self.bins), 3, n_bins), np.int64)
+        for histograms, index in zip(result, self.unsearched, strict=True):
+            rows = self.nodes[index].rows
+            for column in self.columns:
+                for lane, terms in zip(histograms[column], self.terms, strict=True):
+                    np.add.at(lane, self.bins[column, rows], terms[rows])
+        return result
+
+    def best_splits(self, histograms):
+        """The best Split of each unsearched node, or None."""
+        best = []
+        for index, own in zip(self.unsearched, histograms, strict=True):
+            node = self.nodes[index]
+            splits = (
+                self._best_split(node, each, own[each]) for each in self._allowed_columns(node)
+            )
+            best.append(max(filter(None, splits), key=lambda split: split.score, default=None))
+        return best
+
+    def adopt(self, splits):
+        for index, split in zip(self.unsearched, splits, strict=True):
+            node = self.nodes[index]
+            if split is None:
+                continue
+            improvement = split.score - self.criterion.score(node.sums, node.bounds)
+            if improvement > max(self.criterion.gamma, abs(split.score) * 2.0**-40):
+                node.split, node.improvement = split, improvement
+                self.waiting.append(index)
+        self.unsearched = []
+
+    def open_best(self):
+        """Open the waiting nodes, the best first, until one has a child to search."""
+        limit = self.setup.schedule.max_leaves or np.inf
+        while self.waiting and not self.unsearched and (len(self.nodes) + 1) // 2 < limit:
+            best = max(self.waiting, key=lambda index: self.nodes[index].improvement)
+            self.waiting.remove(best)
+            self._open(best)
 
     def _allowed_columns(self, node):
         count, groups = len(self.columns), self.setup.groups
@@ -123,12 +152,9 @@ class Tree:
             if share >= count or shuffled_position(node.key, position, count) < share:
                 yield column
 
-    def _best_split(self, node, index):
+    def _best_split(self, node, index, histogram):
         column = self.setup.bins.columns[index]
-        histogram = np.zeros((3, column["n_bins"] + 1), np.int64)
-        for lane, terms in zip(histogram, self.terms, strict=True):
-            np.add.at(lane, self.bins[index, node.rows], terms[node.rows])
-        bins, missing = histogram[:, :-1], histogram[:, -1:]
+        bins, missing = histogram[:, : column["n_bins"]], histogram[:, column["n_bins"], None]
         order = np.arange(column["n_bins"])
         if column["categorical"]:
             order = self.criterion.category_order(node, bins)
@@ -161,7 +187,6 @@ class Tree:
         for side in 0, 1:
             key = draw(node.key, 2 ** (40 + side))
             self._add(halves[side], bounds[side], key, (*node.path, column), index)
-        return node.left, node.left + 1
 
     def leaves(self):
         return [(index, node.rows) for index, node in enumerate(self.nodes) if node.left < 0]

@@ -1,12 +1,20 @@
 """One rank's binned rows and scores, held by the extension."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.cpu.matrix import native_matrix
-from gbdist.backends.protocol import Floats, GrownTree, Integers, TrainingSetup
+from gbdist.backends.protocol import (
+    Floats,
+    GrownTree,
+    Integers,
+    LocalHistograms,
+    ObjectiveBuffers,
+    TrainingSetup,
+)
 from gbdist.backends.records import NODE, SPLIT, SUMS
 from gbdist.data.scratch import release_rows
 from gbdist.numerics.extension import as_bytes, native
@@ -38,15 +46,12 @@ def _bin_rows(pool: Any, setup: TrainingSetup, comm: "Communicator | None") -> A
 
 
 class CpuTrainer:
-    """A `ScatteringTrainer`. The extension borrows the arrays that this object keeps."""
-
-    counts_are_free = True
+    """The extension borrows the arrays that this object keeps."""
 
     def __init__(self, pool: Any, setup: TrainingSetup, comm: "Communicator | None") -> None:
         binned = _bin_rows(pool, setup, comm)
         self._pool = pool
         self._world_size = 1 if comm is None else comm.world_size
-        self._queries = setup.queries
         self._scores = np.require(setup.scores, np.float64, ["C", "W"])
         if self._scores.shape[1] != len(setup.labels):
             self._scores = np.repeat(self._scores, len(setup.labels), axis=1)
@@ -55,7 +60,6 @@ class CpuTrainer:
         if setup.bounds is not None:
             self._peaks.view(np.float64)[:] = setup.bounds
         self._words = np.empty(0, np.int64)
-        self._gathered_splits: NDArray[np.uint8] | None = None
         self._borrowed = labels, weights, runs, groups = (
             np.ascontiguousarray(setup.labels),
             None if setup.weights is None else np.ascontiguousarray(setup.weights),
@@ -86,17 +90,10 @@ class CpuTrainer:
         )
         self._native.supply(*self._derivatives)
 
-    def shared_scores(self) -> Floats:
-        assert self._queries is not None
-        return self._scores[0, self._queries.shared_rows]
-
-    def rank_queries(self, foreign_scores: Floats) -> None:
-        queries = self._queries
-        assert queries is not None
-        derivatives = self._derivatives or np.zeros((2, *self._scores.shape))
-        tables = queries.starts, queries.members, queries.gains, queries.discounts
-        native.rank_queries(self._pool, *tables, self._scores, foreign_scores, *derivatives)
-        self.supply_derivatives(*derivatives)
+    def objective_buffers(self) -> ObjectiveBuffers:
+        gradients, hessians = self._derivatives or np.zeros((2, *self._scores.shape))
+        self.supply_derivatives(gradients, hessians)
+        return ObjectiveBuffers(self._scores, gradients, hessians)
 
     def measure_derivatives(self) -> Integers:
         self._native.measure(self._peaks)
@@ -108,8 +105,8 @@ class CpuTrainer:
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
         self._native.start_tree(output, as_bytes(draws), columns)
 
-    def live_tasks(self) -> int:
-        return self._native.n_tasks()
+    def steps(self) -> Iterator[int]:
+        return iter(self._native.n_tasks, 0)
 
     def build_histograms(self, width: int) -> None:
         self._native.build_histograms()
@@ -119,29 +116,24 @@ class CpuTrainer:
         self._native.local_bounds(bounds)
         return bounds
 
-    def pack_histograms(self, bounds: Integers) -> Integers:
+    def pack_histograms(self, width: int, bounds: Integers | None) -> LocalHistograms:
+        """In words as narrow as the bounds allow; see kernels/cpu/train/histogram/wire.h."""
         size = self._world_size * self._native.plan_words(bounds)
         if size > len(self._words):
             self._words = np.empty(2 * size, np.int64)
         self._native.pack(self._words)
-        return self._words[:size]
+        return LocalHistograms(self._words[:size], scatter=True)
 
-    def search_share(self, share: Integers) -> NDArray[np.uint8]:
-        splits = np.empty(2 * self._native.n_tasks() * SPLIT.itemsize, np.uint8)
-        self._native.search_owned(share, splits)
+    def find_splits(self, width: int, sums: Integers | None) -> NDArray[np.uint8]:
+        # A trainer that is not distributed has searched each histogram as soon as it was built.
+        if sums is not None:
+            self._native.search_owned(sums)
+        splits = np.empty(2 * width * SPLIT.itemsize, np.uint8)
+        self._native.best_splits(splits)
         return splits
 
-    def offer_splits(self, splits: NDArray[np.uint8]) -> None:
-        self._gathered_splits = splits
-
-    def find_splits(self, width: int) -> None:
-        if self._gathered_splits is None:
-            self._native.adopt_own_splits()
-        else:
-            self._native.adopt_splits(self._gathered_splits, self._world_size)
-
-    def partition_rows(self, width: int) -> None:
-        self._native.partition_rows()
+    def apply_splits(self, width: int, splits: NDArray[np.uint8]) -> None:
+        self._native.apply_splits(splits)
 
     def finish_tree(self, *, add_to_scores: bool) -> GrownTree:
         if add_to_scores:

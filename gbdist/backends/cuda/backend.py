@@ -12,9 +12,10 @@ from gbdist.backends.cuda import binning
 from gbdist.backends.cuda import forest as device_forest
 from gbdist.backends.cuda.edges import CudaCutter
 from gbdist.backends.cuda.evaluator import CudaEvaluator
+from gbdist.backends.cuda.lambdarank import CudaLambdaRank
 from gbdist.backends.cuda.matrix import hash_rows, to_host
 from gbdist.backends.cuda.trainer import CudaTrainer
-from gbdist.backends.protocol import Floats, Survey, TrainingSetup, Words
+from gbdist.backends.protocol import Floats, Queries, Survey, Trainer, TrainingSetup, Words
 from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.distributed.timeouts import Timeout, resolve_timeout
 from gbdist.gpu import Device, Stream
@@ -68,6 +69,11 @@ class CudaBackend:
         trainer = CudaTrainer(self.stream, setup)
         self._made.add(trainer)
         return trainer
+
+    def lambdarank(self, trainer: Trainer, queries: Queries) -> CudaLambdaRank:
+        gradients = CudaLambdaRank(self.stream, trainer.objective_buffers(), queries)
+        self._made.add(gradients)
+        return gradients
 
     def evaluator(
         self, matrix: Matrix, labels: Floats, weights: Floats | None, scores: Floats

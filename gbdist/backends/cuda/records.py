@@ -50,9 +50,9 @@ OBJECTIVE = np.dtype(
 )
 RANKING = np.dtype(
     [
-        *fields(_POINTER, "starts members gains discounts foreign_scores"),
-        *fields(_POINTER, "ranked_scores ranked_gains places"),
-        ("n_queries", "i8"),
+        *fields(_POINTER, "starts members gains discounts scores foreign_scores"),
+        *fields(_POINTER, "gradients hessians ranked_scores ranked_gains places"),
+        *fields("i8", "n_queries n_rows"),
     ]
 )
 TILING = np.dtype(

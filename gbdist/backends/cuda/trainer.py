@@ -4,18 +4,35 @@ A step is five launches whatever its width, and reads nothing back. Everything i
 allocated by the time the first tree has started.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.cuda.binning import bin_rows
 from gbdist.backends.cuda.gradients import Gradients
 from gbdist.backends.cuda.histograms import HistogramBuilder
-from gbdist.backends.cuda.launching import BLOCK, WARP, Scratch, grid_for, load_kernels, round_up
+from gbdist.backends.cuda.launching import (
+    BLOCK,
+    WARP,
+    Scratch,
+    grid_for,
+    launch_over,
+    load_kernels,
+    round_up,
+)
 from gbdist.backends.cuda.nodes import NodeStore
 from gbdist.backends.cuda.records import CRITERION, TASK, TREE, Argument
-from gbdist.backends.protocol import Floats, GrownTree, Integers, TrainingSetup
+from gbdist.backends.protocol import (
+    Floats,
+    GrownTree,
+    Integers,
+    LocalHistograms,
+    ObjectiveBuffers,
+    TrainingSetup,
+)
 from gbdist.backends.records import SPLIT
-from gbdist.gpu import DeviceArray, Stream
+from gbdist.gpu import DeviceArray, Kernel, Stream
 
 _KERNELS = {
     "grow": "start_tree plant_root open_all open_best",
@@ -29,12 +46,13 @@ _SCAN_WARPS_PER_SM = 16  # As many as the kernel's 128 registers a thread let ru
 _REFIT_BYTES = 9 << 20  # Holds the 2 ** 20 counts that a refit keeps to, if its tree allows.
 
 
-class CudaTrainer(Gradients):
-    counts_are_free = False
-
+class CudaTrainer:
     def __init__(self, stream: Stream, setup: TrainingSetup) -> None:
         rows = bin_rows(stream, setup)  # First, so that what follows reuses the chunks' memory.
-        super().__init__(stream, setup)
+        self._stream = stream
+        self._gradients = Gradients(stream, setup)
+        self._n_rows = len(setup.labels)
+        self._kernels: dict[str, Kernel] = {}
         for module, names in _KERNELS.items():
             self._kernels |= load_kernels(stream, module, names)
         self._schedule = schedule = setup.schedule
@@ -47,6 +65,7 @@ class CudaTrainer(Gradients):
         step_size = schedule.max_width * self._per_task * self._builder.largest_size
         self._built = stream.device.empty(_ROOT_SUMS + step_size, np.int64)
         stream.memset(self._built)
+        self._candidates = stream.device.empty(2 * max(self._scan_warps, schedule.max_width), SPLIT)
         self._tree = self._allocate_tree(setup)
         self._tree.update(rows=rows.record)
         self._nodes = NodeStore(stream, setup, self._tree)
@@ -54,10 +73,25 @@ class CudaTrainer(Gradients):
         self._at_root = False
         self._n_nodes = 0
 
+    def supply_derivatives(self, gradients: Floats, hessians: Floats) -> None:
+        self._gradients.supply(gradients, hessians)
+
+    def objective_buffers(self) -> ObjectiveBuffers:
+        return self._gradients.buffers()
+
+    def measure_derivatives(self) -> DeviceArray:
+        return self._gradients.measure()
+
+    def round_derivatives(self) -> None:
+        self._gradients.round()
+
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
-        own = slice(output, output + 1)
+        gradients, own = self._gradients, slice(output, output + 1)
         self._tree.update(
-            draws=draws, peaks=self._peaks[own], pairs=self._pairs[own], scores=self._scores[own]
+            draws=draws,
+            peaks=gradients.peaks[own],
+            pairs=gradients.pairs[own],
+            scores=gradients.scores[own],
         )
         self._builder.choose_columns(self._tree, columns)
         self._nodes.start()
@@ -65,26 +99,33 @@ class CudaTrainer(Gradients):
         self._on_tree("start_tree", 1, WARP)
         self._on_chunks("sample_rows", 1)
 
-    def live_tasks(self) -> int:
-        return 1 if self._at_root else self._nodes.live_tasks()
+    def steps(self) -> Iterator[int]:
+        yield from self._schedule.blind_widths
+        while self._schedule.open_ended and (width := self._live_tasks()):
+            yield width
 
     def build_histograms(self, width: int) -> None:
         self._builder.build(self._tree)
 
-    def histograms(self, width: int) -> DeviceArray:
-        if self._at_root:
-            return self._built[: _ROOT_SUMS + self._builder.size]
-        return self._built[_ROOT_SUMS : _ROOT_SUMS + width * self._per_task * self._builder.size]
+    def histogram_bounds(self) -> None:
+        """Histograms travel in full width, so that the host knows their size without a wait."""
 
-    def find_splits(self, width: int) -> None:
+    def pack_histograms(self, width: int, bounds: DeviceArray | None) -> LocalHistograms:
+        # The root's sums travel in front of its histogram.
+        start, count = (0, 1) if self._at_root else (_ROOT_SUMS, width * self._per_task)
+        end = _ROOT_SUMS + count * self._builder.size
+        return LocalHistograms(self._built[start:end], scatter=False)
+
+    def find_splits(self, width: int, sums: DeviceArray | None) -> DeviceArray:
+        # The all-reduce is in place, so `sums` is where the kernels already look.
         if self._at_root:
             self._on_tree("plant_root", 1, 1)
             self._at_root = False
-        warps = min(max(self._scan_warps // width, 1), self._builder.n_columns)
-        self._on_tree("scan_columns", (warps, width), WARP)
-        self._on_tree("choose_splits", 2 * width, WARP, np.int32(warps))
+        self._on_tree("scan_columns", (self._warps_per_task(width), width), WARP)
+        return self._candidates
 
-    def partition_rows(self, width: int) -> None:
+    def apply_splits(self, width: int, splits: DeviceArray) -> None:
+        self._on_tree("choose_splits", 2 * width, WARP, np.int32(self._warps_per_task(width)))
         self._nodes.expect(width)
         max_leaves, max_width = self._schedule.max_leaves, self._schedule.max_width
         name, threads = ("open_best", max_leaves) if max_leaves else ("open_all", 2 * width)
@@ -109,17 +150,27 @@ class CudaTrainer(Gradients):
     def add_leaf_values(self, values: Floats) -> None:
         self._on_rows("add_leaf_values", *self._scratch.upload(values))
 
+    def scores(self) -> Floats:
+        return self._stream.download(self._gradients.scores)
+
     def _sum_residuals(self, name: str, by_node: np.ndarray, size: int, *more: object) -> Integers:
         self._scratch.reserve(_REFIT_BYTES)
         given, sums = self._scratch.upload(by_node, np.zeros(size, np.int64))
         self._on_rows(name, given, sums, *more)
         return self._stream.download(sums)
 
+    def _live_tasks(self) -> int:
+        return 1 if self._at_root else self._nodes.live_tasks()
+
+    def _warps_per_task(self, width: int) -> int:
+        """Each warp of the search gives one candidate split for each node of its task."""
+        return min(max(self._scan_warps // width, 1), self._builder.n_columns)
+
     def _on_tree(self, name: str, grid: int | tuple[int, int], block: int, *args: object) -> None:
         self._stream.launch(self._kernels[name], grid, block, (self._tree, *args))
 
     def _on_rows(self, name: str, *args: object) -> None:
-        self._launch(name, self._n_rows, self._tree, *args)
+        launch_over(self._stream, self._kernels[name], self._n_rows, self._tree, *args)
 
     def _on_chunks(self, name: str, n_tasks: int) -> None:
         """A block for each chunk of rows that there may be; each task can end in a short one."""
@@ -135,7 +186,7 @@ class CudaTrainer(Gradients):
             rules=setup.rules,
             columns=stream.to_device(setup.bins.columns),
             groups=stream.to_device(setup.groups),
-            labels=self._labels,
+            labels=self._gradients.labels,
             runs=stream.to_device(setup.runs),
             n_runs=len(setup.runs),
             weights=weights,
@@ -151,7 +202,7 @@ class CudaTrainer(Gradients):
             built=self._built[_ROOT_SUMS:],
             slots=empty((self._n_slots, self._builder.largest_size), np.int64),
             lanes=self._builder.lanes,
-            candidates=empty(2 * max(self._scan_warps, width), SPLIT),
+            candidates=self._candidates,
             subtract=setup.schedule.subtract,
             max_width=width,
             max_leaves=setup.schedule.max_leaves,

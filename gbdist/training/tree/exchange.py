@@ -1,27 +1,19 @@
-"""How the ranks' histograms meet, between building them and finding splits."""
+"""The collectives of one step: from each rank's histograms to splits on which all ranks agree."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import cast
-
-from gbdist.backends.protocol import ReducingTrainer, ScatteringTrainer, Trainer
+from gbdist.backends.protocol import Buffer, Trainer
 from gbdist.training.group import Group
 
 
-def exchange_for(trainer: Trainer, group: Group) -> Callable[[int], None]:
-    """The exchange of one step, given its width."""
-    if hasattr(trainer, "pack_histograms"):
-        return partial(_sum_on_owners, cast(ScatteringTrainer, trainer), group)
-    return partial(_sum_everywhere, cast(ReducingTrainer, trainer), group)
+def find_global_splits(trainer: Trainer, group: Group, width: int) -> Buffer:
+    """Sum the histograms that the ranks have built, and return the candidates of all columns.
 
-
-def _sum_everywhere(trainer: ReducingTrainer, group: Group, width: int) -> None:
-    """One all-reduce, in place. Its size is known beforehand, so the host need not wait for it."""
-    group.allreduce(trainer.histograms(width))
-
-
-def _sum_on_owners(trainer: ScatteringTrainer, group: Group, width: int) -> None:
-    """About a quarter of the all-reduce's bytes, and each rank searches only its own columns."""
-    bounds = group.allreduce(trainer.histogram_bounds())
-    share = group.reduce_scatter(trainer.pack_histograms(bounds))
-    trainer.offer_splits(group.concatenate(trainer.search_share(share)))
+    An all-reduce is one collective, so it has the least latency. A reduce-scatter sends half the
+    bytes and divides the search among the ranks, but their results must then be gathered.
+    """
+    bounds = trainer.histogram_bounds()
+    if bounds is not None:
+        group.allreduce(bounds)
+    sums, scatter = trainer.pack_histograms(width, bounds)
+    if scatter:
+        return group.concatenate(trainer.find_splits(width, group.reduce_scatter(sums)))
+    return trainer.find_splits(width, group.allreduce(sums))

@@ -1,38 +1,29 @@
 """The one loop that grows a tree, on any device and in any group."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.protocol import Backend, GrownTree, TrainingSetup
 from gbdist.training.group import Group
-from gbdist.training.tree.exchange import exchange_for
+from gbdist.training.tree.exchange import find_global_splits
 
 
 class TreeGrower:
     def __init__(self, setup: TrainingSetup, group: Group, backend: Backend) -> None:
         self.trainer = backend.trainer(setup)
-        self._schedule = setup.schedule
-        self._exchange = exchange_for(self.trainer, group) if setup.distributed else None
+        self._group = group
+        self._distributed = setup.distributed
 
     def grow(
         self, output: int, draws: np.ndarray, columns: NDArray[np.int32], *, add_to_scores: bool
     ) -> GrownTree:
         trainer = self.trainer
         trainer.start_tree(output, draws, columns)
-        for width in self._widths():
+        for width in trainer.steps():
             trainer.build_histograms(width)
-            if self._exchange:
-                self._exchange(width)
-            trainer.find_splits(width)
-            trainer.partition_rows(width)
+            if self._distributed:
+                splits = find_global_splits(trainer, self._group, width)
+            else:
+                splits = trainer.find_splits(width, None)
+            trainer.apply_splits(width, splits)
         return trainer.finish_tree(add_to_scores=add_to_scores)
-
-    def _widths(self) -> Iterator[int]:
-        """Bounds on each step's tasks. A GPU is asked only once the schedule no longer knows."""
-        if not self.trainer.counts_are_free:
-            yield from self._schedule.blind_widths
-            if not self._schedule.open_ended:
-                return
-        yield from iter(self.trainer.live_tasks, 0)

@@ -54,6 +54,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A daemon thread may still hold objects at exit.
   nb::class_<ThreadPool>(module, "ThreadPool")
       .def(nb::init<int>())
+      .def("size", &ThreadPool::size)
       .def("stop", &ThreadPool::stop, WithoutGil());
   nb::class_<BoundMatrix>(module, "Matrix")
       .def_static("dense", dense_matrix)

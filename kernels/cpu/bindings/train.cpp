@@ -49,8 +49,12 @@ void bind_tree_loop(nb::class_<Trainer>& t) {
   });
   t.def("n_tasks", [](const Trainer& self) { return self.tree.tasks.size(); });
   define(t, "build_histograms", [](Trainer& self) { self.step.build(); });
-  t.def("adopt_own_splits", &Trainer::adopt_own_splits);
-  define(t, "partition_rows", &Trainer::partition_rows);
+  t.def("best_splits",
+        [](const Trainer& self, Output<u8> splits) { self.step.best_splits(as<Split>(splits)); });
+  define(t, "apply_splits", [](Trainer& self, Input<u8> splits) {
+    self.adopt_splits(records<Split>(splits), splits.size() / sizeof(Split));
+    self.partition_rows();
+  });
   t.def("n_nodes", [](const Trainer& self) { return self.tree.nodes.size(); });
   t.def("read_tree", [](const Trainer& self, Output<u8> nodes, Output<i64> counts) {
     std::copy(self.tree.nodes.begin(), self.tree.nodes.end(), as<Node>(nodes));
@@ -70,13 +74,8 @@ void bind_exchange(nb::class_<Trainer>& t) {
     return self.step.plan_words(as<const Sums>(bounds) + 1);
   });
   define(t, "pack", [](Trainer& self, Output<i64> words) { self.step.pack(words.data()); });
-  define(t, "search_owned", [](Trainer& self, Input<i64> words, Output<u8> splits) {
-    self.step.search_owned(words.data());
-    self.step.best_splits(as<Split>(splits));
-  });
-  t.def("adopt_splits", [](Trainer& self, Input<u8> splits, i64 n_ranks) {
-    self.adopt_splits(records<Split>(splits), n_ranks);
-  });
+  define(t, "search_owned",
+         [](Trainer& self, Input<i64> words) { self.step.search_owned(words.data()); });
 }
 
 void bind_leaves(nb::class_<Trainer>& t) {

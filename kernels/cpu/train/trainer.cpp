@@ -62,22 +62,16 @@ void Trainer::start_tree(i32 output, const TreeDraws& draws, const i32* columns,
                   n_columns);
 }
 
-void Trainer::adopt_splits(const Split* splits, i64 n_ranks) {
+void Trainer::adopt_splits(const Split* splits, i64 n_splits) {
   const i64 size = 2 * tree.tasks.size();
   for (i64 i = 0; i < size; ++i) {
     const Split* best = splits + i;
-    for (i64 rank = 1; rank < n_ranks; ++rank) {
-      if (is_better(splits[rank * size + i], *best)) best = splits + rank * size + i;
+    for (i64 other = i + size; other < n_splits; other += size) {
+      if (is_better(splits[other], *best)) best = splits + other;
     }
     tree.settle(tree.tasks[i / 2], i % 2, *best);
   }
   tree.tasks.clear();
-}
-
-void Trainer::adopt_own_splits() {
-  own_splits_.resize(2 * tree.tasks.size());
-  step.best_splits(own_splits_.data());
-  adopt_splits(own_splits_.data(), 1);
 }
 
 // Nodes whose children can't split make no task, so it goes on until there is one or none is left.

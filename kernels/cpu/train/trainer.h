@@ -28,9 +28,8 @@ class Trainer {
 
   void start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns);
 
-  // Gives each task's nodes the best of `n_ranks` lists like Step::best_splits'.
-  void adopt_splits(const Split* splits, i64 n_ranks);
-  void adopt_own_splits();
+  // Gives each node its best split. `splits` holds every rank's Step::best_splits in turn.
+  void adopt_splits(const Split* splits, i64 n_splits);
   void partition_rows();
 
   // Arrays are indexed by node.
@@ -55,7 +54,6 @@ class Trainer {
   i32 output_ = 0;
   Buffer<WeightedPair> weighted_;
   std::vector<Sums> stripe_sums_;
-  std::vector<Split> own_splits_;
 };
 
 }  // namespace gbdist

@@ -133,12 +133,6 @@ def draws_for(setup, index, subsample=1.0, bytree=1.0, bynode=1.0):
     return draws, columns
 
 
-def steps(trainer, schedule):
-    yield from schedule.blind_widths
-    while schedule.open_ended and (width := trainer.live_tasks()):
-        yield width
-
-
 def start_round(trainer, setup, comm=None):
     if setup.bounds is None:
         peaks = trainer.measure_derivatives()
@@ -149,12 +143,15 @@ def start_round(trainer, setup, comm=None):
 
 def grow_levels(trainer, setup, index=0, comm=None, output=0, **sampling):
     trainer.start_tree(output, *draws_for(setup, index, **sampling))
-    for width in steps(trainer, setup.schedule):
+    for width in trainer.steps():
         trainer.build_histograms(width)
-        if comm is not None:
-            comm.allreduce(trainer.histograms(width))
-        trainer.find_splits(width)
-        trainer.partition_rows(width)
+        if comm is None:
+            splits = trainer.find_splits(width, None)
+        else:
+            sums, _ = trainer.pack_histograms(width, None)
+            comm.allreduce(sums)  # Unlike a Group, even with one rank.
+            splits = trainer.find_splits(width, sums)
+        trainer.apply_splits(width, splits)
 
 
 def train(backend, setup, rounds=2, comm=None, **sampling):

@@ -28,6 +28,7 @@ MODULES = [
     "gradients",
     "grow",
     "hash",
+    "lambdarank",
     "leaves",
     "metrics",
     "partition",

@@ -1,6 +1,7 @@
 """Every loss gives the CPU backend's derivatives, and so its trees."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,13 +51,15 @@ def test_each_loss(loss):
     assert all(len(tree.nodes) > 1 for tree in assert_equals_cpu(with_loss(*loss)))
 
 
-def assert_rounds_agree(setup, give_derivatives):
+def assert_rounds_agree(setup, supplier_for):
+    """`supplier_for(backend, trainer)` makes the function that supplies a round's derivatives."""
     results = []
     for device in (cpu, cuda):
         with device() as backend:
             trainer, trees = backend.trainer(replace(setup, scores=setup.scores.copy())), []
+            supply = supplier_for(backend, trainer)
             for _ in range(2):
-                give_derivatives(trainer)
+                supply()
                 start_round(trainer, setup)
                 for output in range(len(setup.scores)):
                     grow_levels(trainer, setup, output=output)
@@ -73,7 +76,7 @@ def test_supplied_derivatives_have_a_scale_for_each_output():
         errors = (trainer.scores() - setup.labels) * [[1e-6], [1e9]]
         trainer.supply_derivatives(errors, 1 + np.abs(errors))
 
-    assert_rounds_agree(setup, supply)
+    assert_rounds_agree(setup, lambda backend, trainer: partial(supply, trainer))
 
 
 def test_lambdarank_with_ties_long_queries_and_rows_of_other_ranks():
@@ -87,10 +90,16 @@ def test_lambdarank_with_ties_long_queries_and_rows_of_other_ranks():
         shared_rows=np.array([499, 3, 77]),
     )
     setup = with_loss(LossKind.SUPPLIED)
-    setup = replace(setup, scores=setup.scores.round(), queries=queries)
+    setup = replace(setup, scores=setup.scores.round())
 
-    def rank(trainer):
-        np.testing.assert_array_equal(trainer.shared_scores(), trainer.scores()[0, [499, 3, 77]])
-        trainer.rank_queries(foreign_scores)
+    def supplier_for(backend, trainer):
+        lambdarank = backend.lambdarank(trainer, queries)
 
-    assert_rounds_agree(setup, rank)
+        def supply():
+            expected = trainer.scores()[0, [499, 3, 77]]
+            np.testing.assert_array_equal(lambdarank.shared_scores(), expected)
+            lambdarank.supply(foreign_scores)
+
+        return supply
+
+    assert_rounds_agree(setup, supplier_for)

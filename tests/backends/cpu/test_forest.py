@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
 
-from gbdist.backends.cpu import inference
+from gbdist.backends.cpu import forest as cpu_forest
 from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.model.forest import NODE, Forest
 from gbdist.numerics.extension import native
@@ -58,7 +58,7 @@ def make_case(name, n_rows, dtype):
 
 @pytest.fixture(params=[False, True], ids=["walked", "sliced"])
 def each_kernel(request, monkeypatch):
-    monkeypatch.setattr(inference._Prepared, "should_slice", lambda *_: request.param)
+    monkeypatch.setattr(cpu_forest._Prepared, "should_slice", lambda *_: request.param)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -68,8 +68,8 @@ def test_every_layout_and_batch_size_equals_the_plain_walk(name, dtype, each_ker
     for layout in LAYOUTS.values():
         for n_rows, n_threads in [(0, 2), (1, 2), (67, 1), (1024, 1), (1100, 3)]:
             pool, matrix = native.ThreadPool(n_threads), layout(X[:n_rows])
-            assert_array_equal(inference.predict(pool, forest, matrix), scores[:, :n_rows])
-            assert_array_equal(inference.apply(pool, forest, matrix), leaves[:n_rows])
+            assert_array_equal(cpu_forest.predict(pool, forest, matrix), scores[:, :n_rows])
+            assert_array_equal(cpu_forest.apply(pool, forest, matrix), leaves[:n_rows])
 
 
 def check_every_number_of_thresholds():
@@ -84,7 +84,7 @@ def check_every_number_of_thresholds():
         )
         X = np.r_[np.arange(-6, count, 0.5), np.nan, np.inf, -np.inf][:, None]
         expected = np.where(np.isnan(X), 1 - roots["missing_left"], roots["threshold"] < X)
-        assert_array_equal(inference.predict(native.ThreadPool(1), forest, X)[0], expected.sum(1))
+        assert_array_equal(cpu_forest.predict(native.ThreadPool(1), forest, X)[0], expected.sum(1))
 
 
 def test_every_number_of_thresholds(each_kernel):
@@ -94,14 +94,14 @@ def test_every_number_of_thresholds(each_kernel):
 @pytest.mark.parametrize("instructions", ["baseline", "avx2"])
 def test_other_instruction_sets_slice_alike(instructions):
     script = """if True:
-        from tests.backends.cpu.test_inference import *
-        inference._Prepared.should_slice = lambda *_: True
+        from tests.backends.cpu.test_forest import *
+        cpu_forest._Prepared.should_slice = lambda *_: True
         check_every_number_of_thresholds()
         for name in "extreme", "float32 thresholds", "categories", "deep":
             for dtype in np.float32, np.float64:
                 forest, X, scores, _ = make_case(name, 600, dtype)
-                assert_array_equal(inference.predict(native.ThreadPool(1), forest, X), scores)
-        values = inference.shap_values(native.ThreadPool(1), forest, X)
+                assert_array_equal(cpu_forest.predict(native.ThreadPool(1), forest, X), scores)
+        values = cpu_forest.shap_values(native.ThreadPool(1), forest, X)
         np.testing.assert_allclose(values.sum(axis=2).T, scores, atol=1e-12)
     """
     environment = {**os.environ, "GBDIST_ISA": instructions}
@@ -110,11 +110,11 @@ def test_other_instruction_sets_slice_alike(instructions):
 
 def test_slices_are_used_once_they_pay():
     forest = make_case("full", 1, np.float32)[0]
-    prepared = inference._Prepared(forest)
+    prepared = cpu_forest._Prepared(forest)
     assert not prepared.should_slice(forest, 512)
     assert any(prepared.should_slice(forest, 512) for _ in range(100))
     assert not prepared.should_slice(forest, 1)
-    assert inference._Prepared(forest).should_slice(forest, 100_000)
+    assert cpu_forest._Prepared(forest).should_slice(forest, 100_000)
 
 
 @pytest.mark.parametrize("n_leaves", [2**16, 2**16 + 1])
@@ -125,10 +125,10 @@ def test_trees_on_both_sides_of_the_limit_for_slices(n_leaves):
     nodes["left"] = np.where(inner, 2 * np.arange(len(nodes)) + 1, -1)
     tree = replace(Forest.empty(np.zeros(1)), nodes=nodes, tree_starts=np.array([0, len(nodes)]))
     forest, X = Forest.concatenate([tree, tree]), rng.normal(size=(600, 17))
-    is_sliceable = np.isfinite(inference._Costs.of(forest).slice_per_row)
+    is_sliceable = np.isfinite(cpu_forest._Costs.of(forest).slice_per_row)
     assert is_sliceable == (n_leaves == 2**16)
     leaves, matrix = np.empty((600, 2), np.int32), native_matrix(X)
-    prepared = inference._prepare(forest).native
+    prepared = cpu_forest._prepare(forest).native
     prepared.find_leaves(native.ThreadPool(1), matrix, 0, 600, leaves, sliced=bool(is_sliceable))
     assert_array_equal(leaves, plain_leaves(forest, X))
 
@@ -140,7 +140,7 @@ def test_rounds_on_top_of_margins_equal_the_whole_forest():
         before = scores if scores is None else scores.copy()
         margins, scores = (
             scores,
-            inference.predict(pool, forest.rounds(index, index + 1), X, scores),
+            cpu_forest.predict(pool, forest.rounds(index, index + 1), X, scores),
         )
         assert_array_equal(margins, before)
     assert_array_equal(scores, plain_scores(forest, X))
@@ -148,22 +148,22 @@ def test_rounds_on_top_of_margins_equal_the_whole_forest():
 
 def test_rows_done_in_several_calls_are_the_same(monkeypatch, each_kernel):
     forest, X, *_ = make_case("numeric", 1100, np.float32)
-    monkeypatch.setattr(inference, "_VISITS_PER_CALL", 300 * 8 * forest.n_trees)
+    monkeypatch.setattr(cpu_forest, "_VISITS_PER_CALL", 300 * 8 * forest.n_trees)
     for matrix in X, csr_array(X):
         pool = native.ThreadPool(2)
-        assert_array_equal(inference.predict(pool, forest, matrix), plain_scores(forest, X))
-        assert_array_equal(inference.apply(pool, forest, matrix), plain_leaves(forest, X))
+        assert_array_equal(cpu_forest.predict(pool, forest, matrix), plain_scores(forest, X))
+        assert_array_equal(cpu_forest.apply(pool, forest, matrix), plain_leaves(forest, X))
 
 
 def test_a_forest_without_trees_predicts_its_base_score():
     forest, pool = Forest.empty(np.array([1.5, -2])), native.ThreadPool(1)
-    assert inference.predict(pool, forest, np.zeros((2, 1))).tolist() == [[1.5, 1.5], [-2, -2]]
-    assert inference.apply(pool, forest, np.zeros((2, 1))).shape == (2, 0)
+    assert cpu_forest.predict(pool, forest, np.zeros((2, 1))).tolist() == [[1.5, 1.5], [-2, -2]]
+    assert cpu_forest.apply(pool, forest, np.zeros((2, 1))).shape == (2, 0)
 
 
 def test_too_few_columns_are_refused():
     with pytest.raises(ValueError, match="X has 3 columns, but the trees read column 5"):
-        inference.predict(native.ThreadPool(1), random_forest(0), np.zeros((4, 3)))
+        cpu_forest.predict(native.ThreadPool(1), random_forest(0), np.zeros((4, 3)))
 
 
 def test_threads_share_a_forest(each_kernel):
@@ -171,7 +171,7 @@ def test_threads_share_a_forest(each_kernel):
     forest = random_forest(1, **FORESTS["numeric"])
 
     def predict(n_rows):
-        return inference.predict(native.ThreadPool(2), forest, X[:n_rows])
+        return cpu_forest.predict(native.ThreadPool(2), forest, X[:n_rows])
 
     with ThreadPoolExecutor(4) as executor:
         results = list(executor.map(predict, [1100, 5] * 8))
@@ -181,7 +181,7 @@ def test_threads_share_a_forest(each_kernel):
 
 def test_a_forest_is_prepared_once_and_released_with_it():
     forest = random_forest(0)
-    assert inference._prepare(forest) is inference._prepare(forest)
+    assert cpu_forest._prepare(forest) is cpu_forest._prepare(forest)
     nodes = weakref.ref(forest.nodes)
     del forest
     gc.collect()

@@ -1,0 +1,51 @@
+"""LambdaRank's derivatives on a GPU. Only the scores of queries that span ranks leave it."""
+
+import numpy as np
+
+from gbdist.backends.cuda.launching import launch_over, load_kernels
+from gbdist.backends.cuda.records import RANKING, Argument
+from gbdist.backends.protocol import Floats, ObjectiveBuffers, Queries
+from gbdist.gpu import Stream
+
+
+class CudaLambdaRank:
+    def __init__(self, stream: Stream, buffers: ObjectiveBuffers, queries: Queries) -> None:
+        self._stream = stream
+        names = "gather_scores order_queries rank_queries"
+        self._kernels = load_kernels(stream, "lambdarank", names)
+        empty, n_rows = stream.device.empty, buffers.scores.size
+        self._scores = buffers.scores
+        self._n_members = len(queries.members)
+        n_foreign = max(int(queries.members.max(initial=-1)) + 1 - n_rows, 0)
+        self._foreign_scores = empty(n_foreign, np.float64)
+        self._shared_rows = stream.to_device(queries.shared_rows)
+        self._shared_scores = empty(len(queries.shared_rows), np.float64)
+        self._ranking = Argument.of(
+            RANKING,
+            starts=stream.to_device(queries.starts),
+            members=stream.to_device(queries.members),
+            gains=stream.to_device(queries.gains),
+            discounts=stream.to_device(queries.discounts),
+            scores=buffers.scores,
+            foreign_scores=self._foreign_scores,
+            gradients=buffers.gradients,
+            hessians=buffers.hessians,
+            ranked_scores=empty(self._n_members, np.float64),
+            ranked_gains=empty(self._n_members, np.float64),
+            places=empty(self._n_members, np.int32),
+            n_queries=len(queries.starts) - 1,
+            n_rows=n_rows,
+        )
+
+    def shared_scores(self) -> Floats:
+        size = len(self._shared_rows)
+        if not size:
+            return np.empty(0)
+        arguments = self._scores, self._shared_rows, np.int64(size), self._shared_scores
+        launch_over(self._stream, self._kernels["gather_scores"], size, *arguments)
+        return self._stream.download(self._shared_scores)
+
+    def supply(self, foreign_scores: Floats) -> None:
+        self._stream.upload(self._foreign_scores, foreign_scores[: len(self._foreign_scores)])
+        for name in ("order_queries", "rank_queries"):
+            launch_over(self._stream, self._kernels[name], self._n_members, self._ranking)
