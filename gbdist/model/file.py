@@ -8,18 +8,20 @@ import numpy as np
 
 from gbdist.data.schema import Level, Schema
 from gbdist.model.container import Contents, FileFormat, FilePath, write_atomically
-from gbdist.model.forest import NODE, Forest
+from gbdist.model.forest import NODE, STATISTIC_CUT, Forest
 from gbdist.model.model import History, Link, Model, Task
 from gbdist.model.tree_checks import MAX_FEATURES, check_forest, require
 
-MODEL_FORMAT = FileFormat("model", b"GBDISTMD", 1)
+MODEL_FORMAT = FileFormat("model", b"GBDISTMD", 2)
 
 _SECTIONS: dict[str, np.dtype] = {
     "base_score": np.dtype("<f8"),
     "tree_starts": np.dtype("<i8"),
     "nodes": NODE,
     "category_bits": np.dtype("<u4"),
+    "statistic_cuts": STATISTIC_CUT,
 }
+_OPTIONAL_SECTIONS = ("statistic_cuts",)  # Left out when empty.
 _CLASS_TYPES = re.compile(r"b1|[iu][1248]|f[248]|[USO]|[Mm]8\[([YMWDhms]|[mun]s)\]")
 _MAX_CLASS_CHARACTERS = 2**26  # NumPy pads every label to the longest.
 
@@ -45,31 +47,57 @@ def to_bytes(model: Model) -> bytes:
         "best_iteration": model.best_iteration,
         "trained_on_sparse": model.trained_on_sparse,
     }
-    return MODEL_FORMAT.encode(metadata, forest_sections(model.forest))
+    return MODEL_FORMAT.encode(
+        metadata, forest_sections(model.forest), forest_version(model.forest)
+    )
 
 
 def from_bytes(data: bytes | memoryview, source: str = "The data") -> Model:
+    """Pickles call this function by its module and name, so neither may ever change."""
     return _decode(MODEL_FORMAT.decode(data, source), source)
 
 
 def forest_sections(forest: Forest) -> dict[str, bytes]:
     """A forest as sections of a container."""
     return {
-        name: np.asarray(getattr(forest, name), dtype).tobytes()
+        name: np.asarray(array, dtype).tobytes()
         for name, dtype in _SECTIONS.items()
+        if len(array := getattr(forest, name)) or name not in _OPTIONAL_SECTIONS
     }
 
 
-def read_forest(sections: dict[str, memoryview], n_features: int = MAX_FEATURES) -> Forest:
+def forest_version(forest: Forest) -> int:
+    """The oldest format version that holds the forest, so that older releases read all they can.
+
+    A reader of version 1 would skip the statistic cuts, and silently resume to another model.
+    """
+    return 2 if len(forest.statistic_cuts) else 1
+
+
+def read_forest(contents: Contents, n_features: int = MAX_FEATURES) -> Forest:
     """The forest in a container's sections, or a ValueError with the fault as a clause."""
     arrays = {}
     for name, dtype in _SECTIONS.items():
-        require(name in sections, f"it has no {name}")
-        require(len(sections[name]) % dtype.itemsize == 0, f"its {name} has a partial record")
-        arrays[name] = np.frombuffer(sections[name], dtype).copy()  # Copying aligns it.
+        require(name in contents.sections or name in _OPTIONAL_SECTIONS, f"it has no {name}")
+        section = contents.sections.get(name, b"")
+        require(len(section) % dtype.itemsize == 0, f"its {name} has a partial record")
+        arrays[name] = np.frombuffer(section, dtype).copy()  # Copying aligns it.
+    if contents.version == 1:
+        arrays["statistic_cuts"] = _take_cuts_from_thresholds(arrays["nodes"])
     forest = Forest(**arrays)
     check_forest(forest, n_features)
     return forest
+
+
+def _take_cuts_from_thresholds(nodes: np.ndarray) -> np.ndarray:
+    """Version 1 kept a cut in its node's threshold, as statistic * 256 + last bin."""
+    thresholds, has_set = nodes["threshold"], nodes["category_count"] > 0
+    at = np.flatnonzero(has_set & (thresholds >= 0) & (thresholds < 2**31 * 256))
+    cuts = np.zeros(len(at), STATISTIC_CUT)
+    cuts["node"] = at
+    cuts["statistic"], cuts["last_bin"] = np.divmod(thresholds[at].astype(np.int64), 256)
+    thresholds[has_set] = np.nan
+    return cuts
 
 
 def read_history(history: Any) -> History:
@@ -87,15 +115,16 @@ def read_history(history: Any) -> History:
 
 def _decode(contents: Contents, source: str) -> Model:
     try:
-        return _read_model(contents.metadata, contents.sections)
+        return _read_model(contents)
     except ValueError as error:
         raise MODEL_FORMAT.invalid(source, error) from None
 
 
-def _read_model(metadata: Any, sections: dict[str, memoryview]) -> Model:
+def _read_model(contents: Contents) -> Model:
+    metadata = contents.metadata
     require(isinstance(metadata, dict), "its metadata must be an object")
     schema = _read_schema(metadata)
-    forest = read_forest(sections, schema.n_features)
+    forest = read_forest(contents, schema.n_features)
     task, link, best = (metadata.get(key) for key in ("task", "link", "best_iteration"))
     require(task in get_args(Task), "its task is unknown")
     require(link in get_args(Link), "its link is unknown")

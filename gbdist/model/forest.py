@@ -1,7 +1,7 @@
 """The trees of a model, as flat arrays."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -12,9 +12,7 @@ MAX_DEPTH = 64
 # The layout of ForestNode in kernels/common/forest.h.
 NODE = np.dtype(
     [
-        # Values up to and including it go left. A category split doesn't use it: there it is NaN,
-        # or the cut in the target statistic that chose the set, which resuming needs.
-        ("threshold", "<f8"),
+        ("threshold", "<f8"),  # Values up to and including it go left. NaN in a category split.
         ("value", "<f8"),  # What a leaf adds to the raw score. Inner nodes have one too.
         ("gain", "<f8"),
         ("cover", "<f8"),  # The weighted hessian of the sampled rows that reached the node.
@@ -26,6 +24,10 @@ NODE = np.dtype(
         ("missing_left", "<i4"),
     ]
 )
+
+# A category split that training found by cutting a target statistic: the levels whose bin in that
+# statistic is at most `last_bin` go left. `node` is an index into all the nodes of the forest.
+STATISTIC_CUT = np.dtype([("node", "<i8"), ("statistic", "<i4"), ("last_bin", "<i4")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,8 @@ class Forest:
     tree_starts: NDArray[np.int64]
     # Bit ``code`` of a set is 1 if that category goes left. Splits may share a set.
     category_bits: NDArray[np.uint32]
+    # In the order of their nodes. Only resuming a fit reads them; predictions use the sets.
+    statistic_cuts: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, STATISTIC_CUT))
 
     @classmethod
     def empty(cls, base_score: NDArray[np.float64]) -> Self:
@@ -58,7 +62,8 @@ class Forest:
         nodes["category_start"] += np.where(nodes["category_count"] > 0, shift, 0)
         sizes = np.concatenate([[0], *(np.diff(part.tree_starts) for part in parts)])
         bits = np.concatenate([part.category_bits for part in parts])
-        return cls(parts[0].base_score, nodes, np.cumsum(sizes, dtype=np.int64), bits)
+        cuts = join_cuts([(part.statistic_cuts, len(part.nodes)) for part in parts])
+        return cls(parts[0].base_score, nodes, np.cumsum(sizes, dtype=np.int64), bits, cuts)
 
     @property
     def n_outputs(self) -> int:
@@ -84,7 +89,10 @@ class Forest:
         ends = firsts + (nodes["category_count"][has_set] + 31) // 32
         first, end = (firsts.min(), ends.max()) if len(firsts) else (0, 0)
         nodes["category_start"][has_set] -= first
-        return type(self)(self.base_score, nodes, starts - starts[0], self.category_bits[first:end])
+        bits, cuts = self.category_bits[first:end], self.statistic_cuts
+        cuts = cuts[slice(*np.searchsorted(cuts["node"], starts[[0, -1]]))].copy()
+        cuts["node"] -= starts[0]
+        return type(self)(self.base_score, nodes, starts - starts[0], bits, cuts)
 
     def node_trees(self) -> NDArray[np.int64]:
         """The tree of each node."""
@@ -115,3 +123,12 @@ class Forest:
         start, count = int(node["category_start"]), int(node["category_count"])
         words = self.category_bits[start : start + (count + 31) // 32]
         return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(bool)
+
+
+def join_cuts(parts: Sequence[tuple[NDArray[np.void], int]]) -> NDArray[np.void]:
+    """The statistic cuts of consecutive trees, from each part's cuts and its number of nodes."""
+    cuts = np.frombuffer(bytearray().join(own.tobytes() for own, _ in parts), STATISTIC_CUT)
+    if len(cuts):
+        first_nodes = np.cumsum([0] + [n_nodes for _, n_nodes in parts[:-1]])
+        cuts["node"] += np.repeat(first_nodes, [len(own) for own, _ in parts])
+    return cuts

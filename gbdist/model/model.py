@@ -65,11 +65,6 @@ class Model:
             digest.update(array.tobytes())
         return digest.hexdigest()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from gbdist.model import file  # It imports this module.
-
-        return file.from_bytes, (file.to_bytes(self),)
-
     def __repr__(self) -> str:
         return f"<{self.task} model: {self.n_rounds} rounds, {self.schema.n_features} features>"
 

@@ -29,6 +29,7 @@ def check_forest(forest: Forest, n_features: int) -> None:
     require(forest.n_trees % forest.n_outputs == 0, "its last round is incomplete")
     _check_splits(forest, n_features)
     _check_shape(forest)
+    _check_cuts(forest)
 
 
 def _refuse(forest: Forest, faulty: np.ndarray, fault: str) -> None:
@@ -68,3 +69,15 @@ def _check_shape(forest: Forest) -> None:
     for depth, level in enumerate(forest.levels()):
         if depth > MAX_DEPTH:
             _refuse(forest, np.isin(indices, level), f"is deeper than {MAX_DEPTH}")
+
+
+def _check_cuts(forest: Forest) -> None:
+    cuts, splits = forest.statistic_cuts, np.flatnonzero(forest.nodes["category_count"])
+    require(
+        np.isin(cuts["node"], splits).all() and (np.diff(cuts["node"]) > 0).all(),
+        "its statistic cuts must name category splits, in order",
+    )
+    require(
+        (cuts["statistic"] >= 0).all() and (cuts["last_bin"] >= 0).all(),
+        "a statistic cut has a negative index",
+    )

@@ -135,6 +135,10 @@ def stop_halfway(state):
     return state.iteration + 1 == HALF
 
 
+def stop_late(state):
+    return state.iteration + 1 == N_ROUNDS - 2
+
+
 FEW, MANY = (3, 20), (20, 100, 600)
 SAMPLED = {"subsample": 0.7, "colsample_bytree": 0.8, "colsample_bynode": 0.6, "random_state": 7}
 STOPS = {"n_estimators": 40, "learning_rate": 0.9, "early_stopping_rounds": 2}

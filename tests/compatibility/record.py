@@ -5,11 +5,13 @@ Run it in tests/, with the Python that has the release: `python -m compatibility
 
 import json
 import pickle
+import shutil
+import tempfile
 from pathlib import Path
 
 import gbdist
 
-from .cases import CONTINUED, FITS, HALF, N_ROUNDS, stop_halfway, warm_start
+from .cases import CONTINUED, FITS, HALF, stop_halfway, stop_late, warm_start
 from .signatures import public_signatures
 
 
@@ -21,17 +23,17 @@ def record_files(case, folder):
     pickled = pickle.dumps(half, protocol=5)
     (folder / "estimator.pickle").write_bytes(pickled)
     case.fit(case.estimator(checkpoint_dir=folder / "checkpoints", callbacks=[stop_halfway]))
-    warm_start(
-        case,
-        pickle.loads(pickled),
-        "second",
-        checkpoint_dir=folder / "warm-checkpoints",
-        callbacks=[lambda state: state.iteration + 3 == N_ROUNDS],
-    )
+    warm = folder / "warm-checkpoints"
+    warm_start(case, pickle.loads(pickled), "second", checkpoint_dir=warm, callbacks=[stop_late])
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(warm, Path(scratch) / "copy")
+        resumed = warm_start(case, pickle.loads(pickled), "second", checkpoint_dir=copy)
     return {
         "half": case.summary(half),
         "first": case.summary(warm_start(case, pickle.loads(pickled), "first")),
         "second": case.summary(warm_start(case, pickle.loads(pickled), "second")),
+        # Unlike "second" only in 0.1.0, whose restart of such a fit ignored its target statistics.
+        "second, resumed": case.summary(resumed),
     }
 
 

@@ -3,13 +3,14 @@
 import json
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 from sklearn.base import clone
 
 import gbdist
-from tests.compatibility.cases import CONTINUED, FITS, HALF, N_ROUNDS, warm_start
+from tests.compatibility.cases import CONTINUED, FITS, HALF, N_ROUNDS, stop_late, warm_start
 from tests.compatibility.signatures import breaks, signature_of
 
 RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
@@ -82,9 +83,19 @@ def test_a_released_checkpoint_of_a_warm_start_resumes(release, name, expected, 
         callbacks=[lambda state: rounds.append(state.iteration)],
     )
     assert rounds == [N_ROUNDS - 2, N_ROUNDS - 1]
-    # With target statistics and other rows, 0.1.0 itself resumes to another model: a known fault.
-    if not isinstance(case.form, tuple):
-        assert case.summary(estimator) == expected["second"]
+    assert case.summary(estimator) == expected["second, resumed"]
+
+
+@stored("continued.json")
+def test_a_warm_start_on_other_rows_survives_a_break(release, name, expected, tmp_path):
+    case, half = CONTINUED[name], partial(load, release / name, "estimator.pickle")
+    broken = warm_start(case, half(), "second", checkpoint_dir=tmp_path, callbacks=[stop_late])
+    resumed = warm_start(case, half(), "second", checkpoint_dir=tmp_path)
+    assert broken.n_iter_ < N_ROUNDS and case.summary(resumed) == expected["second"]
+    assert (
+        case.summary(warm_start(case, broken, "second", checkpoint_dir=None, callbacks=None))
+        == expected["second"]
+    )
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from gbdist.data.schema import Schema
-from gbdist.model.forest import NODE, Forest
+from gbdist.model.forest import NODE, STATISTIC_CUT, Forest
 from gbdist.model.model import Model
 
 ORDINARY = np.r_[np.linspace(-2, 2, 41), 0.0]
@@ -160,6 +160,13 @@ def plain_predictions(model, X):
         "sorted": lambda: np.sort(raw, axis=1),
     }
     return raw, links[model.link]()
+
+
+def with_cuts(forest):
+    """The forest with a statistic cut for every other category split."""
+    nodes = np.flatnonzero(forest.nodes["category_count"])[::2].tolist()
+    cuts = np.array([(node, node % 3, node % 256) for node in nodes], STATISTIC_CUT)
+    return replace(forest, statistic_cuts=cuts)
 
 
 def with_levels(model, **levels):

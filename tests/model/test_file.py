@@ -13,7 +13,7 @@ from gbdist.model import file, inspection
 from gbdist.model.file import MODEL_FORMAT
 from gbdist.model.forest import NODE
 from gbdist.numerics.extension import native
-from tests.model.forests import plain_leaves, probing_rows, random_model, with_levels
+from tests.model.forests import plain_leaves, probing_rows, random_model, with_cuts, with_levels
 
 LEVELS = {1: 3, 2: 40}
 MODEL = replace(
@@ -24,6 +24,7 @@ MODEL = replace(
     history={"validation_0": {"log_loss": [0.1, np.inf]}},
     trained_on_sparse=True,
 )
+MODEL = replace(MODEL, forest=with_cuts(MODEL.forest))
 CONTENTS = MODEL_FORMAT.decode(file.to_bytes(MODEL))
 ODD_VALUES = [
     None, True, -1, 0, 1, 2, 2**24, 2**70, 0.5, np.nan, "", "U", "f2", "sigmoid", "ranking",
@@ -57,6 +58,12 @@ def test_files_and_pickles_keep_everything(tmp_path):
             assert repr(getattr(loaded, name)) == repr(getattr(MODEL, name))
         assert file.forest_sections(loaded.forest) == file.forest_sections(MODEL.forest)
         assert_array_equal(loaded.classes, MODEL.classes, strict=True)
+
+
+def test_a_file_has_the_oldest_version_that_holds_it():
+    assert CONTENTS.version == 2 and len(CONTENTS.sections["statistic_cuts"]) > 0
+    without = MODEL_FORMAT.decode(file.to_bytes(random_model(0, levels=LEVELS)))
+    assert without.version == 1 and "statistic_cuts" not in without.sections
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ Beside each are its fingerprint, and some rows with the results that it gave whe
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import gbdist
-from gbdist.model.file import MODEL_FORMAT
+from gbdist.model.file import MODEL_FORMAT, forest_sections
+from tests.compatibility.cases import CONTINUED, HALF
 
 
 @pytest.mark.parametrize("version", range(1, MODEL_FORMAT.version + 1))
@@ -26,3 +28,12 @@ def test_a_stored_model_opens_and_predicts_the_same(version):
     assert estimator.feature_names_in_.tolist() == ["size", "colour"]
     assert (estimator.best_iteration_, estimator.n_iter_) == (2, 3 + 1)
     assert estimator.class_weight == {"low": 2.0}
+
+
+@pytest.mark.parametrize("name", ["regressor", "classifier", "ranker"])
+def test_the_cuts_in_version_1_thresholds_become_those_of_a_new_fit(name):
+    path = Path(__file__).parents[1] / "compatibility/releases/0.1.0" / name / "model.gbdist"
+    case, old = CONTINUED[name], gbdist.load_model(path).model_.forest
+    new = case.fit(case.estimator(n_estimators=HALF)).model_.forest
+    assert len(old.statistic_cuts) > 0 and forest_sections(old) == forest_sections(new)
+    assert np.isnan(old.nodes["threshold"][old.nodes["category_count"] > 0]).all()

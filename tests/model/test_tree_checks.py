@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gbdist.model.forest import STATISTIC_CUT
 from gbdist.model.tree_checks import check_forest
 from tests.model.forests import random_forest
 
@@ -16,6 +17,10 @@ def changed(forest, node, **fields):
     for name, value in fields.items():
         nodes[name][node] = value
     return replace(forest, nodes=nodes)
+
+
+def cut(*records):
+    return replace(SETS, statistic_cuts=np.array(list(records), STATISTIC_CUT))
 
 
 @pytest.mark.parametrize(
@@ -37,6 +42,11 @@ def changed(forest, node, **fields):
         (changed(SETS, 0, category_count=-1), "set outside the file"),
         (changed(SETS, 0, category_start=1), "sets overlap"),
         (changed(SETS, 3, category_count=1), "leaf with a category set"),
+        (cut((3, 0, 0)), "cuts must name category splits"),
+        (cut((14, 0, 0)), "cuts must name category splits"),
+        (cut((1, 0, 0), (1, 0, 0)), "cuts must name category splits, in order"),
+        (cut((1, -1, 0)), "negative index"),
+        (cut((1, 0, -1)), "negative index"),
         (replace(NUMERIC, tree_starts=np.array([0, 7, 7, 14])), "must divide the nodes"),
         (replace(NUMERIC, tree_starts=np.array([0, 7])), "must divide the nodes"),
         (replace(NUMERIC, base_score=np.zeros(3)), "last round is incomplete"),

@@ -76,7 +76,7 @@ def fit(rows, evals=(), *, ranks=1, gpu=False, start=None, callbacks=(), observe
 
 
 def assert_same(one, other):
-    for name in "base_score", "tree_starts", "category_bits":
+    for name in "base_score", "tree_starts", "category_bits", "statistic_cuts":
         np.testing.assert_array_equal(getattr(one.forest, name), getattr(other.forest, name), name)
     for name in one.forest.nodes.dtype.names:
         np.testing.assert_array_equal(one.forest.nodes[name], other.forest.nodes[name], name)

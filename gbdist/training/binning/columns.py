@@ -15,13 +15,13 @@ from gbdist.backends.protocol import Backend, Bins, Integers
 from gbdist.backends.records import COLUMN, MAX_CATEGORY_BINS
 from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.data.schema import Schema
+from gbdist.model.forest import STATISTIC_CUT, Forest
 from gbdist.training.binning.target_statistics import Statistic
 
 _FEW_LEVELS = 32
 # Partitions of more levels than that find interactions, but their noise alone outbids most honest
 # splits. So they are offered in one round of this many, and target statistics in all.
 _PARTITION_PERIOD = 3
-_CUTS = 256
 
 
 def partitioned_levels(schema: Schema) -> dict[int, int]:
@@ -66,11 +66,6 @@ def _device_column(matrix: DeviceMatrix, feature: int) -> DeviceMatrix:
     return DeviceMatrix(view, matrix.rows)
 
 
-def cut_of(threshold: float) -> tuple[int, int]:
-    """The statistic and its last bin on the left, which a forest keeps as the split's threshold."""
-    return divmod(int(threshold), _CUTS)
-
-
 class CategorySet(NamedTuple):
     words: bytes
     n_levels: int
@@ -101,7 +96,9 @@ class Columns:
         self._outputs = np.array([-1] * self.n_features + outputs)[self._usable]
         is_wide = (records["categorical"] != 0) & np.isin(self.features, many)
         self._is_wide_partition = is_wide[self._usable]
-        self._sets: dict[float, CategorySet] = {}
+        self._is_ordered_statistic = records["categorical"] == 0
+        self._is_ordered_statistic[: self.n_features] = False
+        self._sets: dict[tuple[int, int], CategorySet] = {}
 
     def usable_for(self, iteration: int, output: int) -> NDArray[np.int32]:
         if not self.statistics:
@@ -109,55 +106,77 @@ class Columns:
         resting = self._is_wide_partition & (iteration % _PARTITION_PERIOD != 0)
         return self._usable[((self._outputs < 0) | (self._outputs == output)) & ~resting]
 
-    def describe_splits(self, splits: np.ndarray, nodes: np.ndarray, at: Integers) -> list[bytes]:
-        """Write SPLIT records into the forest nodes `at`, and return their category sets."""
+    def describe_splits(
+        self, splits: np.ndarray, nodes: np.ndarray, at: Integers
+    ) -> tuple[list[bytes], np.ndarray]:
+        """Write SPLIT records into the forest nodes `at`; return their category sets and cuts."""
         columns = self.bins.columns.take(splits["column"])
-        thresholds = self.bins.edges[columns["offset"] + splits["bin"]]
-        thresholds[columns["categorical"] != 0] = np.nan
-        nodes["threshold"][at] = thresholds
+        is_cut = self._is_ordered_statistic[splits["column"]]
+        has_set = is_cut | (columns["categorical"] != 0)
+        edges = self.bins.edges[columns["offset"] + splits["bin"]]
+        nodes["threshold"][at] = np.where(has_set, np.nan, edges)
         nodes["feature"][at] = self.features[splits["column"]]
         nodes["missing_left"][at] = splits["missing_left"]
-        by_set = np.flatnonzero(np.isnan(thresholds) | (splits["column"] >= self.n_features))
-        if len(by_set) == 0:
-            return []
+        cuts = np.zeros(np.count_nonzero(is_cut), STATISTIC_CUT)
+        if not has_set.any():
+            return [], cuts
+        cuts["node"], cuts["last_bin"] = at[is_cut], splits["bin"][is_cut]
+        cuts["statistic"] = splits["column"][is_cut] - self.n_features
         bins_left = splits["categories"].view(f"V{MAX_CATEGORY_BINS // 8}")[:, 0]
-        details = splits["column"], columns["n_bins"], thresholds, bins_left, splits["missing_left"]
-        found = map(self._category_set, *(detail[by_set].tolist() for detail in details))
+        details = (
+            splits["column"], columns["n_bins"], splits["bin"], bins_left, splits["missing_left"]
+        )  # fmt: skip
+        found = map(self._category_set, *(detail[has_set].tolist() for detail in details))
         sets, counts, missing_left = zip(*found, strict=True)
-        nodes["category_count"][at[by_set]] = counts
-        nodes["missing_left"][at[by_set]] = missing_left
-        return list(sets)
+        nodes["category_count"][at[has_set]] = counts
+        nodes["missing_left"][at[has_set]] = missing_left
+        return list(sets), cuts
 
     def _category_set(
-        self, column: int, n_bins: int, threshold: float, bins_left: bytes, missing_left: int
+        self, column: int, n_bins: int, last_bin: int, bins_left: bytes, missing_left: int
     ) -> CategorySet:
         if column < self.n_features:
             bits = int.from_bytes(bins_left, "little") & ((1 << n_bins) - 1)
             return CategorySet(bits.to_bytes(-(-n_bins // 32) * 4, "little"), n_bins, missing_left)
         statistic = self.statistics[column - self.n_features]
         if not statistic.categorical:
-            return self.set_below(threshold)
+            return self._set_below(column - self.n_features, last_bin)
         is_left = np.unpackbits(np.frombuffer(bins_left, np.uint8), bitorder="little").view(bool)
         return CategorySet.of(is_left[statistic.final])
 
-    def set_below(self, threshold: float) -> CategorySet:
+    def _set_below(self, statistic: int, last_bin: int) -> CategorySet:
         """The levels on the left of a cut in a statistic."""
-        if threshold not in self._sets:
-            index, last_bin = cut_of(threshold)
-            self._sets[threshold] = CategorySet.of(self.statistics[index].final <= last_bin)
-        return self._sets[threshold]
+        if (cut := (statistic, last_bin)) not in self._sets:
+            self._sets[cut] = CategorySet.of(self.statistics[statistic].final <= last_bin)
+        return self._sets[cut]
+
+    def cuts_that_hold(self, forest: Forest) -> np.ndarray:
+        """The forest's statistic cuts if these statistics give all their sets, and else none.
+
+        A forest that was grown on other rows cut other statistics, so only its sets still count.
+        """
+        cuts = forest.statistic_cuts
+        nodes = forest.nodes[cuts["node"]]
+        ends = nodes["category_start"] + (nodes["category_count"] + 31) // 32
+        facts = cuts["statistic"], cuts["last_bin"], nodes["feature"], nodes["category_start"], ends
+        hold = all(
+            index < len(self.statistics)
+            and self.statistics[index].feature == feature
+            and self._set_below(index, last_bin).words == forest.category_bits[start:end].tobytes()
+            for index, last_bin, feature, start, end in set(
+                zip(*(each.tolist() for each in facts), strict=True)
+            )
+        )
+        return cuts if hold else cuts[:0]
 
 
 def _with_statistics(bins: Bins, statistics: list[Statistic]) -> Bins:
-    """Append the statistics' columns. Their edges are the thresholds that `cut_of` reads."""
+    """Append the statistics' columns. Their values are bins already, and so are their edges."""
     if not statistics:
         return bins
     records = np.zeros(len(statistics), COLUMN)
     records["n_bins"] = [statistic.n_bins for statistic in statistics]
     records["categorical"] = [statistic.categorical for statistic in statistics]
     records["offset"] = len(bins.edges) + np.cumsum(records["n_bins"]) - records["n_bins"]
-    edges = [
-        np.append(index * _CUTS + np.arange(statistic.n_bins - 1), np.inf)
-        for index, statistic in enumerate(statistics)
-    ]
+    edges = [np.append(np.arange(statistic.n_bins - 1), np.inf) for statistic in statistics]
     return Bins(np.concatenate([bins.columns, records]), np.concatenate([bins.edges, *edges]))

@@ -1,13 +1,11 @@
 """The training rows' scores under a forest, exactly as they were when its last tree was grown."""
 
-import math
-
 import numpy as np
 
 from gbdist.backends.protocol import Backend, Floats
 from gbdist.data.dataset import Dataset
 from gbdist.model.forest import Forest
-from gbdist.training.binning.columns import CategorySet, Columns, cut_of
+from gbdist.training.binning.columns import CategorySet, Columns
 from gbdist.training.binning.target_statistics import Bytes
 from gbdist.training.tree.forest_builder import category_sets, with_sets
 
@@ -22,7 +20,7 @@ def training_scores(
     """
     if forest.n_trees == 0:
         return (forest.base_score[:, None] if train.margins is None else train.margins).copy()
-    if buckets is None or not _was_grown_on(forest, columns):
+    if buckets is None or len(columns.cuts_that_hold(forest)) == 0:
         return backend.predict(forest, train.matrix, train.margins)
     scores = np.empty((forest.n_outputs, train.n_rows))
     sets = category_sets(forest)
@@ -34,32 +32,14 @@ def training_scores(
     return scores
 
 
-def _was_grown_on(forest: Forest, columns: Columns) -> bool:
-    """Whether these statistics give the forest's sets. After a change of data they don't."""
-    splits = forest.nodes[forest.nodes["category_count"] > 0]
-    thresholds, features = splits["threshold"].tolist(), splits["feature"].tolist()
-    return all(
-        0 <= threshold < math.inf
-        and (index := cut_of(threshold)[0]) < len(columns.statistics)
-        and columns.statistics[index].feature == feature
-        and columns.set_below(threshold).words == words
-        for threshold, feature, words in zip(
-            thresholds, features, category_sets(forest), strict=True
-        )
-        if not math.isnan(threshold)
-    )
-
-
 def _as_seen_by(bucket: int, forest: Forest, sets: list[bytes], columns: Columns) -> Forest:
-    nodes = forest.nodes.copy()
-    splits = np.flatnonzero(nodes["category_count"] > 0)
-    is_cut = ~np.isnan(nodes["threshold"][splits])
-    cuts, which = np.unique(nodes["threshold"][splits[is_cut]], return_inverse=True)
+    nodes, at = forest.nodes.copy(), forest.statistic_cuts["node"]
+    cuts, which = np.unique(forest.statistic_cuts[["statistic", "last_bin"]], return_inverse=True)
     own = [
         CategorySet.of(columns.statistics[index].ordered[bucket] <= last_bin)
-        for index, last_bin in map(cut_of, cuts)
+        for index, last_bin in cuts.tolist()
     ]
-    nodes["missing_left"][splits[is_cut]] = np.array([each.missing_left for each in own])[which]
-    seen = np.array(sets, object)
-    seen[is_cut] = np.array([each.words for each in own], object)[which]
+    nodes["missing_left"][at] = np.array([each.missing_left for each in own])[which]
+    seen, places = np.array(sets, object), np.flatnonzero(nodes["category_count"]).searchsorted(at)
+    seen[places] = np.array([each.words for each in own], object)[which]
     return with_sets(forest.base_score, nodes, np.diff(forest.tree_starts), seen.tolist())

@@ -9,13 +9,13 @@ from typing import get_args
 
 from gbdist._alerts import warn
 from gbdist.model.container import Contents, FileFormat, NewerFormatError, write_atomically
-from gbdist.model.file import forest_sections, read_forest, read_history
+from gbdist.model.file import forest_sections, forest_version, read_forest, read_history
 from gbdist.model.model import Link
 from gbdist.model.tree_checks import require
 from gbdist.training.checkpoint.identity import Identity
 from gbdist.training.progress import Progress
 
-CHECKPOINT_FORMAT = FileFormat("checkpoint", b"GBDISTCP", 1)
+CHECKPOINT_FORMAT = FileFormat("checkpoint", b"GBDISTCP", 2)
 
 _NAME = re.compile(r"checkpoint-(\d+)\.gbdist")
 
@@ -42,7 +42,8 @@ def to_bytes(checkpoint: Checkpoint) -> bytes:
         "best_iteration": progress.best_iteration,
         "stopped": progress.stopped,
     }
-    return CHECKPOINT_FORMAT.encode(metadata, forest_sections(progress.forest))
+    forest = progress.forest
+    return CHECKPOINT_FORMAT.encode(metadata, forest_sections(forest), forest_version(forest))
 
 
 def from_bytes(data: bytes) -> Checkpoint:
@@ -64,7 +65,7 @@ def _decode(contents: Contents, source: str) -> Checkpoint:
                 "best_iteration": None | int() as best,
                 "stopped": bool(stopped),
             } if link in get_args(Link):
-                forest = read_forest(contents.sections)
+                forest = read_forest(contents)
                 require(best is None or 0 <= best < forest.n_rounds, "its best round doesn't exist")
                 progress = Progress(forest, link, read_history(history), best, stopped)
                 return Checkpoint(Identity(parameters, data), progress)

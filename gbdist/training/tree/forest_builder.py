@@ -1,12 +1,11 @@
 """From the trees that a backend grows to a Forest, whose bytes depend on no backend."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gbdist.backends.protocol import Floats, GrownTree, Integers
-from gbdist.model.forest import NODE, Forest
+from gbdist.model.forest import NODE, Forest, join_cuts
 from gbdist.training.binning.columns import Columns
 from gbdist.training.group import Group
 
@@ -19,10 +18,7 @@ class _Batch:
     nodes: np.ndarray
     sizes: Integers
     sets: list[bytes]  # Of the category splits, in order.
-
-    @classmethod
-    def of(cls, forest: Forest) -> Self:
-        return cls(forest.nodes, np.diff(forest.tree_starts), category_sets(forest))
+    statistic_cuts: np.ndarray
 
 
 def category_sets(forest: Forest) -> list[bytes]:
@@ -53,7 +49,11 @@ class ForestBuilder:
         self._columns = columns
         self._group = group
         self._n_rounds = start.n_rounds
-        self._batches = [_Batch.of(start)]
+        # Cuts from other rows are dropped: they would keep a restart from using the new ones.
+        cuts = columns.cuts_that_hold(start)
+        self._batches = [
+            _Batch(start.nodes, np.diff(start.tree_starts), category_sets(start), cuts)
+        ]
         self._counted = 1  # The later batches count this rank's rows only.
         self._waiting: list[GrownTree] = []
         self._waiting_nodes = 0
@@ -96,7 +96,8 @@ class ForestBuilder:
         nodes = _concatenate([batch.nodes for batch in batches])
         sizes = np.concatenate([batch.sizes for batch in batches])
         sets = [words for batch in batches for words in batch.sets]
-        return with_sets(self._base_score, nodes, sizes, sets)
+        cuts = join_cuts([(batch.statistic_cuts, len(batch.nodes)) for batch in batches])
+        return replace(with_sets(self._base_score, nodes, sizes, sets), statistic_cuts=cuts)
 
 
 def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
@@ -130,8 +131,8 @@ def _convert(trees: list[GrownTree], columns: Columns) -> _Batch:
     sources = order[inner]
     nodes["left"][inner] = places[lefts[sources]]
     nodes["gain"][inner] = grown["gain"][sources]
-    sets = columns.describe_splits(grown.take(sources)["split"], nodes, inner)
-    return _Batch(nodes, sizes, sets)
+    sets, cuts = columns.describe_splits(grown.take(sources)["split"], nodes, inner)
+    return _Batch(nodes, sizes, sets, cuts)
 
 
 def _levels(roots: Integers, lefts: Integers) -> list[Integers]:

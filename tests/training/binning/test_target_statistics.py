@@ -116,8 +116,8 @@ def test_well_known_levels_interact_with_other_features(n_levels):
 def test_groups_of_levels_give_one_model(gpus, place):
     rows = with_slopes(260, 1)[:9000]
     whole, start = fit(rows, n_estimators=4), fit(rows, n_estimators=3)
-    last = whole.forest.tree(3)
-    assert np.isnan(last["threshold"][last["category_count"] == 260]).any()
+    last = whole.forest.rounds(3, 4)
+    assert np.count_nonzero(last.nodes["category_count"] == 260) > len(last.statistic_cuts)
     rows = rows.but(X=csr_array(rows.X)) if place == "sparse" else rows
     where = {"gpu": True} if place == "gpu" else {"ranks": 3}
     assert_same(fit(rows, start=start, n_estimators=4, **where), whole)

@@ -192,7 +192,7 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning(damaged, first, words, t
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
-    newer = container.FileFormat("checkpoint", checkpoint_file.CHECKPOINT_FORMAT.magic, 2)
+    newer = container.FileFormat("checkpoint", checkpoint_file.CHECKPOINT_FORMAT.magic, 99)
     (tmp_path / "checkpoint-000004.gbdist").write_bytes(newer.encode({}, {}))
     with pytest.raises(ValueError, match="Upgrade gbdist"):
         rerun(tmp_path, regressor(), X, y)
