@@ -5,8 +5,10 @@ VENV ?= build/venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-# The CUDA extra that suits this machine's driver, if it has one.
-CUDA_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA .*Version: \(1[23]\)\..*/cuda\1/p')
+# The CUDA extra that suits this machine's driver, if it has one. An environment that already holds
+# CUDA 12's NCCL keeps to that, since CUDA 13's wheel would overwrite its library.
+DRIVER_EXTRA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA .*Version: \(1[23]\)\..*/cuda\1/p')
+CUDA_EXTRA := $(if $(wildcard $(VENV)/lib/*/site-packages/nvidia_nccl_cu12-*),cuda12,$(DRIVER_EXTRA))
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 NATIVE_SOURCES := CMakeLists.txt $(shell find kernels -type f -not -path 'kernels/cuda/*')
 FORMATTED_SOURCES := $(shell find kernels tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')

@@ -42,7 +42,11 @@ class _Shared:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.context = 0
+        # Not `lock`, which is held through a compilation.
+        self.pool_lock = threading.RLock()
         self.pool_stream: Any = None
+        # The event on `pool_stream` that follows the latest allocation.
+        self.allocated: Any = None
         # Never unloaded: unloading waits for the device, which a stuck collective may hold.
         self.modules: dict[object, Module] = {}
 
@@ -61,8 +65,7 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index = operator.index(index)
         require_devices([self.index])
-        self._cupy = load_cupy()
-        self.cuda = self._cupy.cuda
+        self.cuda = load_cupy().cuda
         self._shared = _shared.setdefault(self.index, _Shared())
         self._errors = (self.cuda.runtime.CUDARuntimeError, self.cuda.driver.CUDADriverError)
 
@@ -114,9 +117,13 @@ class Device:
         )
 
     def free_memory(self) -> int:
-        """Count the bytes that can still be allocated, those idle in CuPy's pool included."""
-        pool = self._cupy.get_default_memory_pool()
-        return self.call(lambda: self.cuda.runtime.memGetInfo()[0] + pool.free_bytes())
+        """Count the bytes that can still be allocated, those idle in the allocator's pool included.
+
+        Only CuPy's pools say how much is idle. With RMM's the count is too low, never too high.
+        """
+        pool = getattr(self.cuda.get_allocator(), "__self__", None)
+        idle_bytes = getattr(pool, "free_bytes", lambda: 0)
+        return self.call(lambda: self.cuda.runtime.memGetInfo()[0] + idle_bytes())
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> DeviceArray:
         """Allocate an uninitialised array in C order."""
@@ -136,11 +143,31 @@ class Device:
     def _allocate(self, nbytes: int) -> Any:
         # CuPy's pool keeps a free list per stream and reuses a block at once. Under a stream of
         # our own it cannot hand us a block that the caller's unfinished kernels still use.
-        with self._shared.lock:
-            if self._shared.pool_stream is None:
-                self._shared.pool_stream = self.cuda.Stream(non_blocking=True)
-        with self._shared.pool_stream:
-            return self.cuda.alloc(nbytes)
+        cuda, shared = self.cuda, self._shared
+        with shared.pool_lock:
+            if shared.pool_stream is None:
+                shared.pool_stream = cuda.Stream(non_blocking=True)
+        # Leaving a `with stream:` block would forget a stream that the caller chose with `use()`.
+        previous = cuda.get_current_stream()
+        shared.pool_stream.use()
+        try:
+            pointer = cuda.alloc(nbytes)
+        finally:
+            previous.use()
+        allocated = cuda.Event(disable_timing=True)
+        with shared.pool_lock:
+            cuda.runtime.eventRecord(allocated.ptr, shared.pool_stream.ptr)
+            shared.allocated = allocated
+        return pointer
+
+    @property
+    def latest_allocation(self) -> Any:
+        """The CuPy event after which all memory so far allocated is usable, or None.
+
+        `MemoryAsyncPool` and RMM may hand out a block that its last owner's kernels still use, and
+        make only the allocating stream wait for them. Any other stream must wait for this event.
+        """
+        return self._shared.allocated
 
     def load_module(self, name: str | Path, defines: Mapping[str, object] | None = None) -> Module:
         """Compile and load `kernels/cuda/*/<name>.cu`, or the file at a `Path`, once a process."""

@@ -15,9 +15,10 @@ _STUB_LIBRARY = 34
 _NO_DEVICE = 100
 _POINTER_DEVICE_ORDINAL = 9
 _OR_CPU = 'or use device="cpu"'
+# The cu12 and cu13 wheels of NCCL write the same file, so the wrong extra would overwrite theirs.
 INSTALL_HINT = (
-    "install gbdist with the extra that matches the CUDA version shown by nvidia-smi "
-    "(cuda12 or cuda13)"
+    "install gbdist with the cuda12 or cuda13 extra, to match the CUDA version of PyTorch or JAX "
+    "if one is installed, and otherwise the one that nvidia-smi shows"
 )
 
 

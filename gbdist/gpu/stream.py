@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 
 from gbdist.gpu.array import DeviceArray
-from gbdist.gpu.borrowed import BorrowedArray
+from gbdist.gpu.borrowed import BorrowedArray, ProducerStream
 from gbdist.gpu.device import Device, Kernel
 from gbdist.gpu.errors import GpuError, GpuTimeoutError
 from gbdist.gpu.event import Event, record_event
 
-# CUDA's queue takes about 1,000 launches. A tree takes about 50, so it never meets this bound.
+# CUDA's queue takes about 1,000 entries, and an operation adds one or two. A tree is about 50
+# operations, so it never meets this bound.
 MAX_IN_FLIGHT = 384
 _MARK_EVERY = 128
 # Two of these per stream: the host fills one while the GPU drains the other.
@@ -60,6 +61,7 @@ class Stream:
         self._position = 0
         self._held: deque[tuple[int, object]] = deque()
         self._marks: deque[Event] = deque()
+        self._awaited_allocation: Any = None
         # Allocated now, since pinning memory can wait for kernels that are already running.
         self._pinned = device.call(self._cuda.alloc_pinned_memory, 2 * STAGING_BYTES)
         self._staging = np.frombuffer(self._pinned, np.uint8, 2 * STAGING_BYTES)
@@ -191,11 +193,14 @@ class Stream:
         self.device.call(function, *args)
 
     def _admit(self, uses: object) -> None:
-        """Make room for one more operation, and keep what it uses alive."""
+        """Make room for an operation, order it after allocations, and keep `uses` alive."""
         if self._position % _MARK_EVERY == 0 and self._held:
             self._marks.append(self.record())
             if len(self._marks) * _MARK_EVERY >= MAX_IN_FLIGHT:
                 self.wait(self._marks[0])
+        if (allocated := self.device.latest_allocation) is not self._awaited_allocation:
+            self.device.call(self._cuda.runtime.streamWaitEvent, self.ptr, allocated.ptr)
+            self._awaited_allocation = allocated
         self._position += 1
         self._held.append((self._position, uses))
 
@@ -261,12 +266,18 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from _pieces(row)
 
 
-def prepare_export(array: DeviceArray) -> None:
-    """Prepare an array for a user, who may drop it while the default stream has yet to read it."""
+def prepare_export(array: DeviceArray, consumer: ProducerStream | None) -> None:
+    """Prepare an array for a user, who may drop it while a stream has yet to read it.
+
+    Its memory is kept for the default stream, and for `consumer` if that handle stays valid.
+    """
     device = array.device
     _free_finished(device)
     default_stream = device.cuda.runtime.streamLegacy
     weakref.finalize(array, _defer_free, device, default_stream, array.pointer).atexit = False
+    if consumer is not None and consumer.owner is not None:
+        kept = (array.pointer, consumer.owner)
+        weakref.finalize(array, _defer_free, device, consumer.ptr, kept).atexit = False
 
 
 def _defer_stream_free(device: Device, handle: Any, held: deque[Any], pinned: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.emulator import translate
 from tests.emulator.machine import MisuseError, machine
-from tests.emulator.memory import MemoryPointer
+from tests.emulator.memory import MemoryPointer, require_ordered
 
 DEFAULT_SHARED_LIMIT = 48 << 10
 QUEUE_DEPTH = 1024
@@ -80,6 +80,7 @@ class Function:
         packed = b"".join(parts)
         if stray := machine.native.stray_pointer(device, packed, len(packed)):
             raise MisuseError(f"{name} gets {stray:#x}, which is freed or on another GPU.")
+        require_ordered(stream, memoryview(packed).cast("Q"))
         entry, seed = ctypes.addressof(self._entry), next(machine.seeds)
         launch = _LAUNCH.pack(entry, *grid, *block, shared_mem, shared_limit, seed)
         unfinished = machine.native.launch(stream.ptr, launch, name.encode(), packed, len(packed))

@@ -3,9 +3,11 @@
 import collections
 import ctypes
 import mmap
+import weakref
 
-from tests.emulator.machine import machine
+from tests.emulator.machine import MisuseError, machine
 
+_stream_ordered = weakref.WeakValueDictionary()  # By address.
 _pinned_ranges = {}
 _pinned_pool = collections.defaultdict(list)
 
@@ -51,12 +53,44 @@ class MemoryPointer:
 
 
 class MemoryPool:
+    idle_bytes = 0
+
     def free_bytes(self):
-        return 0
+        return self.idle_bytes
+
+    def malloc(self, size):
+        return MemoryPointer(Memory(size), 0)
+
+
+def allocate_in_order(size, stream):
+    """As with cudaMallocAsync, the block's last owner may write it until `stream` gets here."""
+    block = Memory(size)
+    if size:
+        machine.native.set(stream, block.ptr, 0xA5, size)
+        block.stream, block.position = stream, machine.native.enqueued(stream)
+        _stream_ordered[block.ptr] = block
+    return MemoryPointer(block, 0)
+
+
+def require_ordered(stream, addresses):
+    """Refuse stream-ordered memory on a stream that has not waited for its allocation."""
+    for reference in _stream_ordered.valuerefs():
+        block = reference()
+        if (
+            block is not None
+            and block.stream != stream.ptr
+            and stream.waited_for.get(block.stream, 0) < block.position
+            and any(0 <= address - block.ptr < block.size for address in addresses)
+        ):
+            raise MisuseError("Memory is used on a stream that did not wait for its allocation.")
+
+
+default_pool = MemoryPool()
+allocator = default_pool.malloc  # Tests replace it, as users do with `set_allocator`.
 
 
 def alloc(size):
-    return MemoryPointer(Memory(size), 0)
+    return allocator(size)
 
 
 def alloc_pinned_memory(size):

@@ -1,4 +1,4 @@
-"""The stand-in for CuPy: the calls that gbdist makes, under CuPy's names, and no others.
+"""The stand-in for CuPy: the calls that gbdist makes and the objects that users hand it, no others.
 
 `cupy.cuda.nccl` is CuPy's real binding, over the stand-in libnccl.
 """
@@ -6,6 +6,7 @@
 import ctypes
 import importlib
 import json
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ native = machine.native
 _streams = weakref.WeakValueDictionary()
 _events = weakref.WeakValueDictionary()
 _default_streams = {}
+_recording = threading.RLock()
 _programs = {}
 _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
 _LEGACY, _PER_THREAD = 1, 2
@@ -37,15 +39,49 @@ class Stream:
     def __init__(self, non_blocking=False):
         self.device_id = machine.current()
         self.ptr = native.create_stream(self.device_id)
+        self.waited_for = {}  # The position on each other stream that this one comes after.
         _streams[self.ptr] = self
         weakref.finalize(self, native.destroy_stream, self.ptr).atexit = False
 
-    def __enter__(self):
+    def use(self):
         machine.require_current(self.device_id, "The stream")
+        _stream_state().current = self
         return self
 
+    def __enter__(self):
+        _stream_state().stack.append(self)
+        return self.use()
+
     def __exit__(self, *args):
-        pass
+        # As in CuPy, the enclosing `with` block's stream comes back, not one that `use` chose.
+        state = _stream_state(self.device_id)
+        state.stack.pop()
+        state.current = state.stack[-1]
+
+
+class NullStream:
+    ptr, device_id = 0, -1
+
+    def use(self):
+        _stream_state().current = self
+        return self
+
+
+def _stream_state(device=None):
+    """CuPy keeps a current stream and a stack of `with` blocks for each thread and GPU."""
+    states = vars(machine.thread).setdefault("streams", {})
+    null = NullStream()
+    device = machine.current() if device is None else device
+    return states.setdefault(device, SimpleNamespace(current=null, stack=[null]))
+
+
+def get_current_stream():
+    return _stream_state().current
+
+
+class MemoryAsyncPool(memory.MemoryPool):
+    def malloc(self, size):
+        return memory.allocate_in_order(size, _own_stream(get_current_stream().ptr))
 
 
 class Point(ctypes.Structure):
@@ -70,12 +106,32 @@ class Array:
     """CuPy's array, as far as it views another's memory."""
 
     def __init__(self, a):
-        self.__cuda_array_interface__, self._base = a.__cuda_array_interface__, a
+        self._interface, self._base = a.__cuda_array_interface__, a
+
+    @property
+    def __cuda_array_interface__(self):
+        # The current stream of the current GPU, not the one that wrote the array.
+        stream = 0 if machine.selected is None else get_current_stream().ptr
+        return self._interface | {"stream": stream or _LEGACY}
+
+
+class RawKernel:
+    """Compiled and loaded at its first launch on each GPU, as CuPy's is."""
+
+    def __init__(self, code, name):
+        self.code, self.name, self._functions = code, name, {}
+
+    def __call__(self, grid, block, args, **kwargs):
+        if (device := machine.current()) not in self._functions:
+            module, options = launching.Module(), ["--fmad=false", "--gpu-architecture=sm_80"]
+            module.load(json.dumps([{"raw.cu": self.code}, options]))
+            self._functions[device] = module.get_function(self.name)
+        self._functions[device](grid, block, args, **kwargs)
 
 
 def _own_stream(stream):
-    if stream in (_LEGACY, _PER_THREAD):
-        key = machine.current(), stream
+    if stream in (0, _LEGACY, _PER_THREAD):
+        key = machine.current(), stream or _LEGACY
         if key not in _default_streams:
             _default_streams.setdefault(key, Stream())
         return _default_streams[key].ptr
@@ -85,7 +141,8 @@ def _own_stream(stream):
     return stream
 
 
-def _own_memory(address, size):
+def _own_memory(address, size, stream):
+    memory.require_ordered(_streams[_own_stream(stream)], [address])
     if native.owner(address, size) != machine.current():
         raise MisuseError(f"{size} bytes at {address:#x} are not allocated on the current GPU.")
 
@@ -128,7 +185,7 @@ def mem_get_info():
 def memcpy_async(dst, src, size, kind, stream):
     for address, on_host in [(dst, kind == _DEVICE_TO_HOST), (src, kind == _HOST_TO_DEVICE)]:
         if not on_host:
-            _own_memory(address, size)
+            _own_memory(address, size, stream)
         elif not memory.is_pinned(address, size):
             raise MisuseError("A copy with pageable memory can block with no deadline.")
     if abs(dst - src) < size:
@@ -141,19 +198,21 @@ def memcpy_async(dst, src, size, kind, stream):
 def memcpy_peer_async(dst, dst_device, src, src_device, size, stream):
     if (native.owner(dst, size), native.owner(src, size)) != (dst_device, src_device):
         raise MisuseError("A peer copy's memory is not allocated on the GPUs that it names.")
+    memory.require_ordered(_streams[_own_stream(stream)], [dst])
     native.copy(_own_stream(stream), dst, src, size)
 
 
 def memset_async(ptr, value, size, stream):
-    _own_memory(ptr, size)
+    _own_memory(ptr, size, stream)
     native.set(_own_stream(stream), ptr, value, size)
 
 
 def event_record(event, stream):
     machine.require_current(_events[event]._device, "The event")
     point = _events[event]._point
-    point.stream = _own_stream(stream)
-    point.position = native.enqueued(point.stream)
+    with _recording:
+        point.stream = _own_stream(stream)
+        point.position = native.enqueued(point.stream)
 
 
 def event_elapsed_time(start, end):
@@ -167,7 +226,9 @@ def event_elapsed_time(start, end):
 def stream_wait_event(stream, event):
     point = _events[event]._point
     if point.stream:
-        native.wait_for(_own_stream(stream), point.stream, point.position)
+        waiting, position = _streams[_own_stream(stream)], point.position
+        native.wait_for(waiting.ptr, point.stream, position)
+        waiting.waited_for[point.stream] = max(position, waiting.waited_for.get(point.stream, 0))
 
 
 def create_program(src, name, headers, include_names):
@@ -236,7 +297,8 @@ nvrtc = SimpleNamespace(
 NAMES = {
     "cupy": {
         "__version__": "14.2.0",
-        "get_default_memory_pool": memory.MemoryPool,
+        "get_default_memory_pool": lambda: memory.default_pool,
+        "RawKernel": RawKernel,
         "asarray": Array,
         "ndarray": Array,
     },
@@ -249,6 +311,8 @@ NAMES = {
         "alloc": memory.alloc,
         "alloc_pinned_memory": memory.alloc_pinned_memory,
         "driver": driver,
+        "get_allocator": lambda: memory.allocator,
+        "get_current_stream": get_current_stream,
         "nvrtc": nvrtc,
         "runtime": runtime,
     },

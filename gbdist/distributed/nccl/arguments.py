@@ -57,12 +57,12 @@ def borrow(
     return borrowed
 
 
-def in_kind(result: gpu.DeviceArray, buffer: Any) -> Any:
+def in_kind(result: gpu.DeviceArray, borrowed: gpu.BorrowedArray) -> Any:
     """Give a CuPy array for a CuPy array. Other libraries take ours through its interface."""
-    if isinstance(buffer, gpu.DeviceArray):
+    if not borrowed.is_foreign:
         return result
-    prepare_export(result)
-    cupy = load_cupy()
+    prepare_export(result, borrowed.stream)
+    cupy, buffer = load_cupy(), borrowed.original
     return result.device.call(cupy.asarray, result) if isinstance(buffer, cupy.ndarray) else result
 
 

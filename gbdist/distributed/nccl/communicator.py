@@ -282,7 +282,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
             parts = collectives.allgather(
                 borrowed.array, [tuple(shape.tolist()) for shape in shapes]
             )
-            return [arguments.in_kind(part, buffer) for part in parts]
+            return [arguments.in_kind(part, borrowed) for part in parts]
 
         operation = self._plan_on_gpu("allgather of", borrowed, run)
         return operation
@@ -296,7 +296,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
             raise ValueError("reduce_scatter needs a buffer with at least one dimension.")
 
         def run(deadline: Deadline) -> Any:
-            return arguments.in_kind(collectives.reduce_scatter(borrowed.array, op), buffer)
+            return arguments.in_kind(collectives.reduce_scatter(borrowed.array, op), borrowed)
 
         return self._plan_on_gpu(f"reduce_scatter({op}) of {borrowed.array.shape}", borrowed, run)
 
@@ -365,6 +365,8 @@ class NcclDeviceCommunicator(TcpCommunicator):
                 if borrowed.ready is not None:
                     stream.after(borrowed.ready)
             stream.launch(loaded, grid, block, values, shared)
+            if any(borrowed.needs_host_wait for borrowed in borrowed_args.values()):
+                stream.synchronize()
             return stream.record()
 
         # CuPy loads a kernel at its first launch, which can block, so that is left to the owner.
