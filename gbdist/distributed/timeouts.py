@@ -66,21 +66,26 @@ class Deadline:
     Each guard is called between the slices of a wait, and raises to end it.
     """
 
-    __slots__ = ("guards", "seconds", "started")
+    __slots__ = ("_start", "guards", "seconds")
 
     def __init__(self, seconds: float, *guards: Callable[[], None]) -> None:
         self.seconds = seconds
-        self.started = time.monotonic()
+        self._start = [time.monotonic()]  # Shared with the copies that `guarded` makes.
         self.guards = guards
 
     def guarded(self, *guards: Callable[[], None]) -> "Deadline":
         """Return the same time limit with more guards."""
         deadline = Deadline(self.seconds, *self.guards, *guards)
-        deadline.started = self.started
+        deadline._start = self._start
         return deadline
 
+    def restart(self) -> None:
+        """Start the time anew, during a wait that has a limit of its own. The guards still run."""
+        self._start[0] = time.monotonic()
+        self.check()
+
     def elapsed(self) -> float:
-        return time.monotonic() - self.started
+        return time.monotonic() - self._start[0]
 
     def remaining(self) -> float:
         return self.seconds - self.elapsed()

@@ -14,6 +14,7 @@ from gbdist import gpu
 from gbdist._alerts import warn
 from gbdist.distributed.buffers import dtype_name
 from gbdist.distributed.errors import DistributedError
+from gbdist.distributed.gpu_lock import GpuLock
 from gbdist.distributed.lifecycle import INITIALIZATION
 from gbdist.distributed.membership import Membership, resolve_membership
 from gbdist.distributed.nccl import arguments, registry
@@ -154,6 +155,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
         needs_sync: bool,
         check_collectives: bool = False,
         _is_child: bool = False,
+        _gpu_lock: GpuLock | None = None,
         **unknown: Any,
     ) -> None:
         if unknown:
@@ -164,6 +166,9 @@ class NcclDeviceCommunicator(TcpCommunicator):
         self._nccl_comm: NcclComm | None = None
         self._device_collectives: DeviceCollectives | None = None
         self._can_split = False
+        # An engine's lock is held for the group's whole life. Ours is held to open and to close.
+        self._keeps_gpu = _gpu_lock is not None
+        self._gpu_lock = _gpu_lock or GpuLock(membership.timeout.total_seconds())
         self._wants_nonblocking = _is_child or features.is_enabled("nonblocking_nccl")
         with registry.LOCK:
             if not _is_child:  # A child's warning was given on its caller's thread.
@@ -206,10 +211,17 @@ class NcclDeviceCommunicator(TcpCommunicator):
         usable = np.array([nonblocking])
         self._collectives.allreduce(INITIALIZATION, usable, "and", deadline)
         self._can_split = bool(usable[0])
+        self._gpu_lock.acquire(
+            [self.stream.device.index],
+            lambda values: self._collectives.allgather(INITIALIZATION, values, deadline),
+            deadline.restart,
+        )
         self._nccl_comm = NcclComm(self._library, self.stream.device, nonblocking=nonblocking)
         with _waiting_for_nccl():
             self._connect(self._nccl_comm, "nccl", meeting, deadline)
             self._warm_up(self._nccl_comm, deadline)
+        if not self._keeps_gpu:
+            self._gpu_lock.release()
 
     def _divide(self, subgroup: Subgroup, deadline: Deadline) -> Self | None:
         # NCCL may deadlock if it splits a communicator that has work outstanding.
@@ -414,16 +426,21 @@ class NcclDeviceCommunicator(TcpCommunicator):
     def _finish(self, deadline: Deadline) -> None:
         stream = self.stream
         stream.within(deadline, stream.synchronize)
+        if not self._keeps_gpu:
+            self._gpu_lock.acquire_for_teardown(stream.device.index, deadline.restart)
         stream.nccl_comm.finalize(deadline)
 
     def _release(self, failed: bool) -> None:
         # The sockets first, as an abort may never return. Nobody waits long for this thread.
         super()._release(failed)
         collectives, self._device_collectives = self._device_collectives, None
-        if self._nccl_comm is not None and failed:
-            self._nccl_comm.abort()
-        elif self._nccl_comm is not None:
-            self._nccl_comm.destroy(Deadline(self.timeout.total_seconds()))
+        try:
+            if self._nccl_comm is not None and failed:
+                self._nccl_comm.abort()
+            elif self._nccl_comm is not None:
+                self._nccl_comm.destroy(Deadline(self.timeout.total_seconds()))
+        finally:
+            self._gpu_lock.release()
         del collectives  # Kept until here, since its stream holds the memory that NCCL was using.
 
 

@@ -70,3 +70,15 @@ def mixed_operations(comm, seed, count):
             )
             stream.upload(array, model[comm.rank])
     return np.array_equal(stream.download(array), model[comm.rank])
+
+
+def alternating_operations(comms, counts, turns=20):
+    """Mixed operations on several groups of one GPU: in turns, in the same order on every rank."""
+    results = [
+        [
+            mixed_operations(comm, f"{turn} {index}", count // turns)
+            for index, (comm, count) in enumerate(zip(comms, counts, strict=True))
+        ]
+        for turn in range(turns)
+    ]
+    return [all(column) for column in zip(*results, strict=True)]

@@ -14,7 +14,7 @@ from gbdist.distributed import (
     NcclDeviceCommunicator,
     init_process_group,
 )
-from tests.distributed.nccl.support import increment, load_increment, mixed_operations
+from tests.distributed.nccl.support import alternating_operations, increment, load_increment
 from tests.ranks import rank_outcomes, run_ranks
 
 unsafe_on_purpose = pytest.mark.filterwarnings("ignore:.*needs_sync=False")
@@ -138,12 +138,7 @@ def test_stress_twelve_communicators_in_one_process(faults):
 
     def work(comm):
         load_increment(comm.device)
-        with (
-            comm.split(comm.rank % 2, key=-comm.rank) as pair,
-            comm.new_group(range(4)) as twin,
-            ThreadPoolExecutor(3) as pool,
-        ):
-            groups = [(comm, 0, 1000), (pair, 1 + comm.rank % 2, 300), (twin, 3, 300)]
-            return list(pool.map(lambda group: mixed_operations(*group), groups))
+        with comm.split(comm.rank % 2, key=-comm.rank) as pair, comm.new_group(range(4)) as twin:
+            return alternating_operations([comm, pair, twin], [1000, 300, 300])
 
     assert run_ranks(work, 4, "nccl") == [[True] * 3] * 4

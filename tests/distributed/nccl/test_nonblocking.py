@@ -109,7 +109,8 @@ def test_a_split_waits_for_the_parent_then_the_pointer_then_the_child(faults, po
             return sum_of_ranks(comm)
         with child:
             first = child.broadcast(child.stream.to_device(np.array([comm.rank])))
-            return sum_of_ranks(comm), child.rank, child.stream.download(first)[0]
+            root = child.stream.download(first)[0]
+            return sum_of_ranks(comm), child.rank, root
 
     splits, struck = faults.count("ncclCommSplit"), faults.count(f"faults at {point}")
     assert run_ranks(work, 3, "nccl") == [(6, 1, 1), (6, 0, 1), 6]

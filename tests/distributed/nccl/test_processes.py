@@ -3,14 +3,13 @@
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from gbdist.distributed import DistributedError, DistributedTimeoutError
 from tests.distributed.nccl.processes import join
-from tests.distributed.nccl.support import load_increment, mixed_operations, sum_of_ranks
+from tests.distributed.nccl.support import alternating_operations, load_increment, sum_of_ranks
 from tests.distributed.workers import workers
 
 
@@ -44,8 +43,7 @@ def test_one_two_and_four_ranks_give_the_model_of_one_cpu(gpus, tmp_path):
 def use_two_communicators(rank, path):
     with join(path, rank, 2, needs_sync=True) as comm, comm.split(0, key=-rank) as child:
         load_increment(comm.device)
-        with ThreadPoolExecutor(2) as pool:
-            correct = list(pool.map(mixed_operations, [comm, child], [0, 1], [60, 60]))
+        correct = alternating_operations([comm, child], [60, 60])
         alone = comm.split(None if rank else 0)
         if alone is not None:
             with alone:

@@ -47,11 +47,18 @@ Comm* new_comm(bool blocking) {
   return all_comms.emplace_back(comm);
 }
 
-bool has_collective_running(int device) {
+bool has_collective_running(int device, const Comm* except = nullptr) {
   std::lock_guard lock(ledger.mutex);
   return std::any_of(all_comms.begin(), all_comms.end(), [=](const Comm* comm) {
-    return comm->device == device && comm->running && !comm->aborted;
+    return comm != except && comm->device == device && comm->running && !comm->aborted;
   });
+}
+
+// NCCL forbids operating two communicators of one GPU at once. It may work, or it may deadlock.
+void require_gpu_to_itself(const Comm* comm, const std::string& name) {
+  if (has_collective_running(comm->device, comm)) {
+    misuse(name + " while another communicator has a collective running on the same GPU");
+  }
 }
 
 // One call of the API on a communicator. `result` is what forbids it, if anything does.
@@ -174,6 +181,7 @@ int collective(const char* name, Call call, const void* from, void* to, Comm* co
   if (entry.result) return entry.result;
   if (!call.is_valid(comm->size) || comm->finalized) return misuse("invalid arguments");
   if (!call.count) return kSuccess;
+  require_gpu_to_itself(comm, name);
   if (!stream || emulator::device_of(stream) != comm->device ||
       emulator::owner_of(from, call.sent_bytes(comm->size)) != comm->device ||
       emulator::owner_of(to, call.received_bytes(comm->size)) != comm->device) {
@@ -250,6 +258,7 @@ int ncclCommInitRankConfig(Comm** out, int size, UniqueId id, int rank, const Co
   Comm* comm = *out = new_comm(forced ? *forced == '1' : !config || config->blocking != 0);
   ledger.count(comm->blocking ? "blocking inits" : "non-blocking inits", 1);
   comm->rank = rank, comm->size = size;
+  require_gpu_to_itself(comm, "ncclCommInitRankConfig");
   return start_job(comm, [=] {
     const int error = suffer("init", comm->device, comm->aborted);
     if (error && rank == 0) retire(id);
@@ -285,6 +294,7 @@ int ncclCommFinalize(Comm* comm) {
   Entry entry(comm, "ncclCommFinalize", Entry::kReady);
   if (entry.result) return entry.result;
   if (std::exchange(comm->finalized, true)) return misuse("a second ncclCommFinalize");
+  require_gpu_to_itself(comm, "ncclCommFinalize");
   return start_job(comm, [=] {
     while (comm->running && !comm->aborted) std::this_thread::sleep_for(1ms);
     comm->state = suffer("finalize", comm->device, comm->aborted);
