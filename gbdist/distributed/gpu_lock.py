@@ -75,7 +75,7 @@ class GpuLock:
         self._outer = enclosing._tickets if enclosing and enclosing._is_held else ()
         self._tickets: tuple[tuple[int, ...], ...] = ()  # The enclosing fits', and then its own.
         self._devices: frozenset[int] = frozenset()
-        self._is_held = False
+        self._is_held: bool = False
         self._progress_at = time.monotonic()
         self._expires_at = math.inf
 
