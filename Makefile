@@ -58,14 +58,16 @@ dev: install $(VENV)/.group-dev $(addprefix $(VENV)/.extra-,dask mpi onnx plot $
 
 data: build/datasets/.complete
 
-# The tests start ranks with mpirun, and give them addresses of their own with ip.
+# The tests start ranks with Open MPI's mpirun and MPICH's mpiexec.hydra, and give them addresses of
+# their own with ip. With both installed, Debian's mpirun is Open MPI's.
 system-packages:
-	@command -v mpirun >/dev/null && PATH="$$PATH:/usr/sbin" command -v ip >/dev/null || { \
-	  command -v apt-get >/dev/null || { echo "Install Open MPI and iproute2 first."; exit 1; }; \
-	  echo "Installing Open MPI and iproute2."; \
+	@command -v ompi_info >/dev/null && command -v mpiexec.hydra >/dev/null && \
+	  PATH="$$PATH:/usr/sbin" command -v ip >/dev/null || { \
+	  command -v apt-get >/dev/null || { echo "Install Open MPI, MPICH and iproute2 first."; exit 1; }; \
+	  echo "Installing Open MPI, MPICH and iproute2."; \
 	  $(SUDO) apt-get update -qq; \
 	  $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-	    openmpi-bin iproute2 >/dev/null; }
+	    openmpi-bin mpich iproute2 >/dev/null; }
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -30,7 +30,7 @@ def init_process_group(
     backend : {"tcp", "nccl", "mpi"}
         "nccl" reduces CuPy arrays on the GPU, and NumPy arrays over TCP.
     rank, world_size : int, optional
-        By default from the environment of torchrun, Open MPI or SLURM.
+        By default from the environment of torchrun, an MPI launcher or SLURM.
     store : TCPStore, FileStore, MemoryStore or torch.distributed.Store, optional
         Where the ranks meet; one group at a time may be starting on it. By default a store
         at ``MASTER_ADDR`` and ``MASTER_PORT``, served by torchrun or else by rank 0. MPI

@@ -2,11 +2,12 @@
 
 import numbers
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from gbdist.distributed.environment import Job, read_job
+from gbdist._alerts import warn
+from gbdist.distributed.environment import JobInfo, read_job, warn_if_alone_in_group
 from gbdist.distributed.network import (
     LOOPBACK,
     Network,
@@ -85,9 +86,16 @@ def resolve_membership(
     store = None if store is None else as_store(store)
     job = read_job()
     if rank is not None and store is not None and (rank, world_size) != (job.rank, job.world_size):
-        job = Job(world_size=job.world_size)  # A group of the caller's own, inside some job.
+        job = JobInfo(world_size=job.world_size)  # A group of the caller's own, inside some job.
+    if world_size is None and job.world_size == 1:
+        warn_if_alone_in_group(job)
     rank = job.rank if rank is None else as_integer(rank, "rank")
     world_size = job.world_size if world_size is None else as_integer(world_size, "world_size")
+    if world_size is None and job.launcher:
+        raise ValueError(
+            f"This process is {job}, which does not say how many ranks there are. Set WORLD_SIZE, "
+            "pass world_size=, or use the 'mpi' backend."
+        )
     if rank is None or world_size is None:
         raise ValueError(
             "rank and world_size are unknown. Pass them, set RANK and WORLD_SIZE, or start "
@@ -97,6 +105,8 @@ def resolve_membership(
         raise ValueError(f"world_size must be at least 1; got {world_size}.")
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to {world_size - 1}; got {rank}.")
+    if job.single_host and world_size > (job.world_size or 0):
+        job = replace(job, single_host=None)  # The group reaches beyond this launcher's job.
     network = Network(
         token=resolve_token(store._token if token is None and store is not None else token),
         bind_address=_address(bind_address, "bind_address"),
@@ -113,7 +123,7 @@ def resolve_membership(
     return Membership(rank, world_size, limit, store, network, job.local_rank, single_host)
 
 
-def _job_store(job: Job, rank: int, network: Network, timeout: timedelta) -> Store:
+def _job_store(job: JobInfo, rank: int, network: Network, timeout: timedelta) -> Store:
     host, port = job.store_host, job.store_port
     if host is None or port is None:
         raise ValueError(
@@ -125,6 +135,11 @@ def _job_store(job: Job, rank: int, network: Network, timeout: timedelta) -> Sto
         raise ValueError(
             "A job on several machines needs a token. Give every rank the same secret, as "
             "token= or in GBDIST_TOKEN."
+        )
+    if job.launcher == "SLURM" and job.world_size != 1 and not job.has_peers:
+        warn(
+            f"This process is {job}, but seems to be the batch script's own, so nothing will start "
+            "the ranks that it waits for. Start the program with srun."
         )
     if job.agent_holds_store:
         return agent_store(host, port, timeout)

@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 
 from gbdist._alerts import warn
 from gbdist.distributed import Communicator
+from gbdist.distributed.environment import warn_if_one_of_many
 from gbdist.engines import threads
 from gbdist.engines.cores import thread_count, thread_count_in
 from gbdist.engines.cost_model import Workload
@@ -33,6 +34,7 @@ def fit(
         from gbdist.engines.dask import driver
 
         return driver.fit(plan, shard, settings)
+    warn_if_one_of_many()
     shard = shard.read(job.categorical_features)
     seats = _seat_workers(job, shard, settings)
     if settings.launcher == "processes":

@@ -6,6 +6,7 @@ import runpy
 import socket
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +50,43 @@ def test_the_example_under_mpirun(backend):
     assert output == f"2 ranks, fingerprint {one_process()}"
 
 
+HYDRA = ["timeout", 200, "mpiexec.hydra", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", 2]
+# What the processes of a one-task batch job inherit.
+BATCH_JOB = {"SLURM_PROCID": 0, "SLURM_NTASKS": 1, "SLURM_NNODES": 1, "SLURM_JOB_ID": 1}
+
+
+@pytest.mark.parametrize("backend", ["tcp", "mpi"])
+def test_the_example_under_mpich_inside_slurm(backend, tmp_path):
+    # Debian renames MPICH's library, and mpi4py's wheel looks for the usual name.
+    [mpich] = Path("/usr/lib").glob("*/libmpich.so.12")
+    (tmp_path / "libmpi.so.12").symlink_to(mpich)
+    # Through a shell, so that the ranks have different parents.
+    rank = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, EXAMPLE, *SMALL]
+    library = {"MPI4PY_LIBMPI": "libmpi.so.12", "LD_LIBRARY_PATH": tmp_path, "UCX_TLS": "self,sm"}
+    output = output_of(*HYDRA, *rank, "--backend", backend, **BATCH_JOB, **library)
+    assert output == f"2 ranks, fingerprint {one_process()}"
+
+
+JOINS_MPI = """
+import os
+from gbdist.distributed import DistributedError, init_process_group
+
+try:
+    init_process_group("mpi", timeout=100)
+except DistributedError as error:
+    os.write(1, f"{error}\\n".encode())
+"""
+
+
+def test_an_mpi_library_that_does_not_know_the_launcher_is_an_error_on_every_rank():
+    open_mpi = {"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_ess_singleton_isolated": 1}
+    local = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self"}
+    output = output_of(*HYDRA, sys.executable, "-c", JOINS_MPI, **open_mpi, **local)
+    for rank in range(2):
+        assert f"rank {rank} of 2 under MPICH's mpiexec, but MPI made it rank 0 of 1" in output
+    assert "loaded (Open MPI)" in output
+
+
 @pytest.mark.torchrun
 def test_the_example_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 3]
@@ -79,6 +117,36 @@ def test_a_restart_by_torchrun_goes_on_from_the_checkpoint(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     options = ["--max-restarts", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     assert output_of(*torchrun, *options, "train.py", cwd=tmp_path) == f"[4, 5, 6, 7] {unbroken()}"
+
+
+DIES_WHILE_JOINING = """
+import os, signal, time
+import numpy as np
+from gbdist.distributed import init_process_group, rendezvous
+
+rank, run = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if rank == 0 and run < 2:  # Leaves an open attempt in the agent's store, before each barrier.
+    step = ["_await_cards", "barrier"][run]
+    setattr(rendezvous.Meeting, step, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+time.sleep(2 * (rank == 0))  # The other rank finds that attempt first.
+with init_process_group("tcp", timeout=100) as comm:
+    total = comm.allreduce(np.array([rank + 1]))
+    if rank == 0:
+        print(run, total)
+"""
+
+
+@pytest.mark.torchrun
+@pytest.mark.parametrize("store_of_rank_0", ["0", "1"])
+def test_restarts_under_the_c10d_rendezvous_survive_a_death_while_joining(
+    tmp_path, store_of_rank_0
+):
+    (tmp_path / "join.py").write_text(DIES_WHILE_JOINING)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    c10d = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = [*torchrun, *c10d, "--max-restarts", 2, "join.py"]
+    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": store_of_rank_0, **BATCH_JOB}
+    assert output_of(*command, cwd=tmp_path, **variables) == "2 [3]"
 
 
 def test_the_batch_file_in_the_environment_of_slurm(tmp_path):

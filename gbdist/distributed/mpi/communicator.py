@@ -8,7 +8,7 @@ import numpy as np
 from gbdist import __version__
 from gbdist.distributed.collectives import Collectives
 from gbdist.distributed.communicator import Communicator
-from gbdist.distributed.environment import read_job
+from gbdist.distributed.environment import read_job, warn_if_alone_in_group
 from gbdist.distributed.errors import DistributedError, DistributedTimeoutError
 from gbdist.distributed.lifecycle import INITIALIZATION
 from gbdist.distributed.membership import as_integer
@@ -27,8 +27,10 @@ class MpiCommunicator(Communicator):
 
     def __init__(self, rank: int | None, world_size: int | None, timeout: Timeout) -> None:
         job = read_job()
+        if world_size is None and job.world_size == 1:
+            warn_if_alone_in_group(job)
         self._stated_rank = None if rank is None else as_integer(rank, "rank")
-        # A launcher that this MPI library does not know would make each process a group of one.
+        self._job = job if world_size is None else None
         self._stated_size = (
             job.world_size if world_size is None else as_integer(world_size, "world_size")
         )
@@ -40,6 +42,13 @@ class MpiCommunicator(Communicator):
         members = WORLD.join(deadline)
         rank, size = WORLD.comm.Get_rank(), len(members)
         self._link(rank, members)
+        if size == 1 and self._job is not None and self._job.has_peers:
+            library = WORLD.mpi.get_vendor()[0]
+            raise DistributedError(
+                f"This process is {self._job}, but MPI made it rank 0 of 1: the library that "
+                f"mpi4py loaded ({library}) does not work with that launcher. Use the library's "
+                "own mpirun, build mpi4py with the launcher's mpicc, or use the 'tcp' backend."
+            )
         if self._stated_rank not in (None, rank) or self._stated_size not in (None, size):
             raise DistributedError(
                 f"MPI made this process rank {rank} of {size}, but rank={self._stated_rank} and "

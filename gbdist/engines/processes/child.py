@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+from gbdist.distributed.environment import INDEPENDENT
 from gbdist.engines.processes.channel import Channel
 
 # A new interpreter rather than multiprocessing: a fork is unsafe beside threads and CUDA, and
@@ -34,7 +35,7 @@ class Child:
                     stdin=subprocess.DEVNULL,
                     pass_fds=(theirs.fileno(), memory),
                     # Or NumPy would start a thread for every core in every worker.
-                    env={**os.environ, "OMP_NUM_THREADS": str(n_threads)},
+                    env={**os.environ, "OMP_NUM_THREADS": str(n_threads), INDEPENDENT: "1"},
                     process_group=0,  # Ctrl-C is for the caller, who then ends the workers.
                 )
             except BaseException:
