@@ -14,6 +14,7 @@ POINTS = {
     "split": "in the job that splits one",
     "child_pointer": "after the parent of a split is ready, before the child is written",
     "child": "after the child is written, before it is ready",
+    "connect": "in the first collective of an algorithm; it fails as if /dev/shm were full",
     "launch": "while a collective is in progress, before it is on the stream",
     "kernel": "when a collective starts on the stream; after an error it spins until aborted",
     "result": "when a collective ends; after an error it leaves garbage",
@@ -42,8 +43,18 @@ def jitter(seconds):
     _library().stand_in_jitter(round(seconds * 1e6))
 
 
+def set_version(code):
+    """Report this version, such as 22605 for 2.26.5."""
+    _library().stand_in_set_version(code)
+
+
+def isolate():
+    """Hide this process's GPU from the other ranks for good, as `srun --gpus-per-task` does."""
+    _library().stand_in_isolate()
+
+
 def heal():
-    """End all delays, and drop the faults that have not struck."""
+    """End all delays, drop the faults that have not struck, and restore the version."""
     _library().stand_in_heal()
 
 

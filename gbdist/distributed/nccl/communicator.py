@@ -202,12 +202,12 @@ class NcclDeviceCommunicator(TcpCommunicator):
         obstacle = self._library.obstacle_to_nonblocking()
         if obstacle is not None and self._wants_nonblocking:
             warn(
-                f"NCCL runs in blocking mode, because {obstacle}. Timeouts still hold, but one in "
-                "initialization leaves a thread behind.",
+                f"NCCL runs in blocking mode, because {obstacle}. Timeouts still hold, but one "
+                "inside an NCCL call leaves threads and GPU memory behind.",
                 RuntimeWarning,
             )
-        # NCCL's own split needs every rank, so one that cannot call it decides for all.
         nonblocking = self._wants_nonblocking and obstacle is None
+        # NCCL's own split needs every rank, so one that cannot call it decides for all.
         usable = np.array([nonblocking])
         self._collectives.allreduce(INITIALIZATION, usable, "and", deadline)
         self._can_split = bool(usable[0])
@@ -229,34 +229,38 @@ class NcclDeviceCommunicator(TcpCommunicator):
         return super()._divide(subgroup, deadline)
 
     def _split(
-        self, child: Self | None, color: int | None, meeting: Meeting, deadline: Deadline
+        self, child: Self | None, place: Record, meeting: Meeting, deadline: Deadline
     ) -> None:
-        parent = self._nccl_comm
+        if child is None:
+            return
+        parent, color = self._nccl_comm, place["color"]
         assert parent is not None
         child_comm = parent.new_child()
         with _waiting_for_nccl():
-            if self._can_split:
-                parent.split(child_comm, color, child.rank if child else 0, deadline)
-            elif child is not None:
+            # If a rank is left out, each subgroup is initialized anew: see `NcclComm.split`.
+            if self._can_split and place["all_have_color"]:
+                parent.split(child_comm, color, child.rank, deadline)
+            else:
                 child._connect(child_comm, f"nccl/{color}", meeting, deadline)
-            if child is not None:
-                child._warm_up(child_comm, deadline)
-                with child._state_lock:
-                    child._guard()  # A child that has failed would not abort it any more.
-                    child._nccl_comm, child._can_split = child_comm, self._can_split
+            child._warm_up(child_comm, deadline)
+        with child._state_lock:
+            child._guard()  # A child that has already failed would never abort what it is given.
+            child._nccl_comm, child._can_split = child_comm, self._can_split
         parent.child = None
 
     def _connect(
         self, nccl_comm: NcclComm, name: str, meeting: Meeting, deadline: Deadline
     ) -> None:
-        # Drawn only now that all ranks are here: an id that is never used keeps a socket open.
-        unique_id = meeting.share(
-            name, nccl_comm.get_unique_id(deadline) if self.rank == 0 else None
-        )
-        nccl_comm.connect(unique_id, self.rank, self.world_size, deadline)
+        # The id is made only now that all ranks are here, as an unused one keeps a socket open.
+        unique_id = nccl_comm.get_unique_id(deadline) if self.rank == 0 else None
+        nccl_comm.init_rank(meeting.share(name, unique_id), self.rank, self.world_size, deadline)
 
     def _warm_up(self, nccl_comm: NcclComm, deadline: Deadline) -> None:
-        """NCCL makes its connections in the first collective, so have one within the deadline."""
+        """Run one collective, so that ranks that cannot reach each other fail in initialization.
+
+        This connects one of NCCL's algorithms. Each of the others connects at its first use, under
+        that collective's deadline, so that a fit spends no time or memory on those it never uses.
+        """
         collectives = self._require_open()
         stream = collectives.stream
         stream.nccl_comm = nccl_comm
@@ -431,7 +435,8 @@ class NcclDeviceCommunicator(TcpCommunicator):
         stream.nccl_comm.finalize(deadline)
 
     def _release(self, failed: bool) -> None:
-        # The sockets first, as an abort may never return. Nobody waits long for this thread.
+        # The sockets go first, as NCCL's abort and destroy may never return. This is the group's
+        # own thread, and `close` waits for it only briefly.
         super()._release(failed)
         collectives, self._device_collectives = self._device_collectives, None
         try:
@@ -449,7 +454,10 @@ def _waiting_for_nccl() -> Iterator[None]:
     try:
         yield
     except Expired:
-        raise Expired("NCCL did not connect (NCCL_DEBUG=INFO shows how far it got)") from None
+        raise Expired(
+            "NCCL did not connect (NCCL_DEBUG=INFO shows how far it got, and NCCL_SOCKET_IFNAME "
+            "chooses its network interface)"
+        ) from None
 
 
 def _release(borrowed_args: list[gpu.BorrowedArray], launched: gpu.Event) -> None:

@@ -1,15 +1,19 @@
-"""One NCCL communicator, driven through the states of NCCL's non-blocking mode.
+"""Owns one `ncclComm_t`, and makes every call on it under a deadline.
 
-Each call leaves it in progress, and is followed by polls until it is ready again or has failed.
-Ready means that the work is on the stream, not that it is done. A failure is final, and the only
-call that may follow it is `abort`.
+In non-blocking mode a call leaves the communicator in progress, and we poll until it is ready or
+has failed. Ready means that the work is on the stream, not that it is done. After a failure the
+only call allowed is `abort`.
+
+In blocking mode any call may wait for the other ranks, even a collective, because NCCL connects
+each algorithm at its first use. Such a call cannot be interrupted, so it runs on a thread of its
+own, which is left behind if the deadline passes.
 """
 
 import ctypes
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
@@ -22,19 +26,19 @@ from gbdist.distributed.nccl.library import (
     SYSTEM_ERROR,
     NcclLibrary,
 )
-from gbdist.distributed.timeouts import Deadline, Expired
+from gbdist.distributed.timeouts import SLICE, Deadline, Expired
 from gbdist.gpu import Device
 from gbdist.gpu.stream import backoff
 
-_NO_COLOR = -1
-# Seconds for the control links to name a dead peer, of which NCCL saw only a broken connection.
-_VERDICT_SECONDS = 0.5
+# NCCL sees only a broken connection when a peer dies. We wait this many seconds before raising
+# that, so that the heartbeat monitor can name the peer instead.
+_BLAME_SECONDS = 0.5
 # Seconds that closing waits for NCCL before it goes on in the background.
 _FINALIZE_SECONDS = 1.0
 
 
 def poll(ready: Callable[[], object], deadline: Deadline) -> None:
-    """Like `Deadline.until`, but eager at first: these waits are on every level of a tree."""
+    """Like `Deadline.until`, but spins at first, as every level of a tree has such a wait."""
     start = time.monotonic()
     while not ready():
         deadline.check()
@@ -49,40 +53,41 @@ class NcclComm:
         self._device = device
         self.nonblocking = nonblocking
         self._communicator = cupy_layout.blank_communicator(library.nccl)
-        # NCCL is not thread-safe, and an idle owner polls while a caller may start a collective.
+        # NCCL is not thread-safe, and the group's thread polls while a caller starts a collective.
         self._lock = threading.Lock()
-        # A child from a split, until it is handed over. NCCL may write to it until we abort.
+        self._blocking_call: Future[int] | None = None
+        # A subgroup's communicator while it is being set up. Until it is handed over, we abort it.
         self.child: Self | None = None
         self._is_splitting = False
 
     def get_unique_id(self, deadline: Deadline) -> bytes:
-        drawn: list[bytes] = []
+        ids: list[bytes] = []
         nccl = self._library.nccl
-        self._check(self._result_of(lambda: drawn.append(nccl.get_unique_id())), deadline)
-        return drawn[0]
+        self._check(self._result_of(lambda: ids.append(nccl.get_unique_id())), deadline)
+        return ids[0]
 
-    def connect(self, unique_id: bytes, rank: int, size: int, deadline: Deadline) -> None:
-        if not self.nonblocking:
-            self._connect_on_thread(unique_id, rank, size, deadline)
-            return
-        config = cupy_layout.nonblocking_config(self._library.nccl)
-        self._run(deadline, self._communicator.__init__, size, unique_id, rank, config)
+    def init_rank(self, unique_id: bytes, rank: int, size: int, deadline: Deadline) -> None:
+        config = [cupy_layout.nonblocking_config(self._library.nccl)] if self.nonblocking else []
+        self._run(deadline, self._communicator.__init__, size, unique_id, rank, *config)
 
     def new_child(self) -> Self:
         self.child = type(self)(self._library, self._device, nonblocking=self.nonblocking)
         return self.child
 
-    def split(self, child: Self, color: int | None, key: int, deadline: Deadline) -> None:
-        """Take part in a split. With a color, `child` becomes this rank's new communicator."""
+    def split(self, child: Self, color: int, key: int, deadline: Deadline) -> None:
+        """Make `child` this rank's part of a non-blocking split, in which every rank has a color.
+
+        NCCL_SPLIT_NOCOLOR is not offered: if the split fails or is aborted, NCCL writes through
+        the null child of such a rank, and the process crashes.
+        """
         target = ctypes.addressof(cupy_layout.handle_field(child._communicator))
         split, parent = self._library.cdll.ncclCommSplit, self._communicator.comm
-        # The call reports success while the split is still running, and its errors appear on the
-        # parent. With no config of its own, the child is non-blocking like the parent.
+        # The call returns while the split is still running, and its errors appear on the parent.
+        # With no config of its own, the child is non-blocking like the parent.
         self._is_splitting = True
-        self._run(deadline, split, parent, _NO_COLOR if color is None else color, key, target, None)
-        if color is not None:
-            poll(lambda: self.is_ready(deadline) and child._communicator.comm, deadline)
-            child._await_ready(deadline)
+        self._run(deadline, split, parent, color, key, target, None)
+        poll(lambda: self.is_ready(deadline) and child._communicator.comm, deadline)
+        child._await_ready(deadline)
         self._is_splitting = False
 
     def enqueue(self, collective: str, args: tuple[int, ...], deadline: Deadline) -> None:
@@ -91,6 +96,8 @@ class NcclComm:
 
     def is_ready(self, deadline: Deadline) -> bool:
         """Tell whether no call is in progress. Raises an error that NCCL met meanwhile."""
+        if self._blocking_call is not None and not self._blocking_call.done():
+            return False
         with self._lock:
             result = self._library.result_of(self._communicator.check_async_error)
         return self._check(result, deadline) == SUCCESS
@@ -106,7 +113,11 @@ class NcclComm:
             self._run(grace, self._library.cdll.ncclCommFinalize, self._communicator.comm)
 
     def destroy(self, deadline: Deadline) -> None:
-        """Free a finalized communicator, or abort one that does not get ready."""
+        """Free a finalized communicator, or abort one that does not get ready.
+
+        NCCL waits, with no deadline, for the ranks in this host's other processes to close too.
+        So, like `abort`, this is only for a thread that nobody has to wait for.
+        """
         try:
             self._await_ready(deadline)
         except (Expired, DistributedError):
@@ -115,26 +126,49 @@ class NcclComm:
             self._device.call(self._communicator.destroy)
 
     def abort(self) -> None:
-        """Stop NCCL's kernels and threads. May never return; nobody else may be in a call."""
-        # An abort frees memory, which waits for every kernel on the GPU, the child's too. But until
-        # a split has succeeded, the parent's abort is what stops it, and writes to the child.
+        """Stop NCCL's kernels and threads. This may never return."""
+        # An abort frees memory, which waits for every kernel on the GPU, so the child goes first.
+        # But during a split only the parent's abort stops the work, and it writes to the child.
         if self.child is not None and not self._is_splitting:
             self.child.abort()
+        if self._blocking_call is not None:
+            wait([self._blocking_call])  # NCCL forbids an abort while another thread is in a call.
         self._device.call(self._communicator.abort)
         if self.child is not None:
             self.child.abort()
 
     def _run(self, deadline: Deadline, function: Callable[..., Any], *args: Any) -> None:
-        with self._lock:
+        if self.nonblocking:
             result = self._result_of(function, *args)
+        else:
+            result = self._result_on_thread(deadline, function, *args)
         self._check(result, deadline)
-        self._await_ready(deadline)
+        self._await_ready(deadline)  # In blocking mode too, which NCCL_COMM_BLOCKING=0 overrides.
 
     def _await_ready(self, deadline: Deadline) -> None:
         poll(lambda: self.is_ready(deadline), deadline)
 
     def _result_of(self, function: Callable[..., Any], *args: Any) -> int:
-        return self._device.call(self._library.result_of, function, *args)
+        with self._lock:
+            return self._device.call(self._library.result_of, function, *args)
+
+    def _result_on_thread(
+        self, deadline: Deadline, function: Callable[..., Any], *args: Any
+    ) -> int:
+        outcome: Future[int] = Future()
+
+        def call() -> None:
+            try:
+                outcome.set_result(self._result_of(function, *args))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        name = f"gbdist-nccl-{function.__name__.strip('_')}"
+        threading.Thread(target=call, name=name, daemon=True).start()
+        self._blocking_call = outcome
+        while not wait([outcome], SLICE).done:
+            deadline.check()
+        return outcome.result()
 
     def _check(self, result: int, deadline: Deadline) -> int:
         if result not in (SUCCESS, IN_PROGRESS):
@@ -145,28 +179,5 @@ class NcclComm:
         error = DistributedError(self._library.describe(result))
         if result in (SYSTEM_ERROR, REMOTE_ERROR):
             with suppress(Expired):
-                Deadline(_VERDICT_SECONDS, *deadline.guards).sleep(_VERDICT_SECONDS)
+                Deadline(_BLAME_SECONDS, *deadline.guards).sleep(_BLAME_SECONDS)
         raise error
-
-    def _connect_on_thread(
-        self, unique_id: bytes, rank: int, size: int, deadline: Deadline
-    ) -> None:
-        """Initialize a blocking communicator, which cannot be interrupted, only left behind."""
-        fresh = cupy_layout.blank_communicator(self._library.nccl)
-        outcome: Future[int] = Future()
-
-        def connect() -> None:
-            try:
-                outcome.set_result(self._result_of(fresh.__init__, size, unique_id, rank))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=connect, name=f"gbdist-nccl-init-{rank}", daemon=True).start()
-        try:
-            poll(outcome.done, deadline)
-        except BaseException:
-            outcome.add_done_callback(lambda _: self._device.call(fresh.abort))
-            raise
-        self._communicator = fresh
-        self._check(outcome.result(), deadline)
-        self._await_ready(deadline)  # NCCL_COMM_BLOCKING=0 overrides the mode.

@@ -75,7 +75,7 @@ class TcpCommunicator(Communicator):
         """Initialize the device path, between the two barriers."""
 
     def _split(
-        self, child: Self | None, color: int | None, meeting: Meeting, deadline: Deadline
+        self, child: Self | None, place: Record, meeting: Meeting, deadline: Deadline
     ) -> None:
         """Give ``child`` its device path, between the two barriers. Runs on every rank."""
 
@@ -108,7 +108,7 @@ class TcpCommunicator(Communicator):
                 if subgroup is None:
                     self._setup(meeting, steps)
                 else:
-                    self._split(member, place["color"], meeting, steps)
+                    self._split(member, place, meeting, steps)
                 meeting.barrier()
                 return member
             except Exception as error:
@@ -277,9 +277,11 @@ class TcpCommunicator(Communicator):
 def _assign_places(cards: list[Record]) -> list[Record]:
     """Tell each rank its group, its rank there, and how to reach its neighbours."""
     places: list[Record] = [{"color": None}] * len(cards)
+    all_have_color = all(card["color"] is not None for card in cards)
     for color, members in enumerate(form_groups([(card["color"], card["key"]) for card in cards])):
         size = len(members)
         for rank, member in enumerate(members):
             peers = [{"rank": n, **cards[members[n]]["peer"]} for n in neighbours(rank, size)]
             places[member] = {"color": color, "rank": rank, "size": size, "peers": peers}
+            places[member]["all_have_color"] = all_have_color
     return places

@@ -48,6 +48,8 @@ def race(step, needs_sync, *, in_child=False):
     def work(comm):
         load_increment(comm.device)
         array = comm.stream.to_device(np.array([comm.rank + 1], np.int32))
+        comm.allgather(array)  # An algorithm's first call waits for all ranks, so none could race.
+        comm.synchronize()
         if comm.rank == 1:
             launched.wait(0.1 if needs_sync else 60)
         if not needs_sync:

@@ -104,26 +104,37 @@ def test_cancelling_an_init_inside_nccl_leaves_nothing(faults):
 def test_a_split_waits_for_the_parent_then_the_pointer_then_the_child(faults, point):
     def work(comm):
         once_ready(comm, point, device=1, delay=0.1)
-        child = comm.split(None if comm.rank == 2 else 5, key=-comm.rank)
-        if child is None:
-            return sum_of_ranks(comm)
-        with child:
+        with comm.split(7 if comm.rank == 2 else 5, key=-comm.rank) as child:
             first = child.broadcast(child.stream.to_device(np.array([comm.rank])))
             root = child.stream.download(first)[0]
             return sum_of_ranks(comm), child.rank, root
 
     splits, struck = faults.count("ncclCommSplit"), faults.count(f"faults at {point}")
-    assert run_ranks(work, 3, "nccl") == [(6, 1, 1), (6, 0, 1), 6]
+    assert run_ranks(work, 3, "nccl") == [(6, 1, 1), (6, 0, 1), (6, 0, 2)]
     assert faults.count("ncclCommSplit") == splits + 3
     assert faults.count(f"faults at {point}") == struck + 1
 
 
-def test_a_rank_with_no_color_waits_for_the_parent_too(faults):
+def test_a_split_in_which_no_rank_has_a_color_leaves_the_parent_usable(faults):
     def work(comm):
-        once_ready(comm, "split", device=1, delay=0.1)
         return comm.split(None), sum_of_ranks(comm)
 
     assert run_ranks(work, 2, "nccl") == [(None, 3)] * 2
+
+
+@pytest.mark.parametrize("fault", [{"error": nccl.INTERNAL_ERROR}, {"delay": nccl.FOREVER}])
+def test_a_rank_with_no_color_survives_a_failed_split(faults, fault):
+    """NCCL writes through a null pointer when ncclCommSplit fails or is aborted on such a rank."""
+
+    def work(comm):
+        once_ready(comm, "split", device=1, **fault)
+        once_ready(comm, "init", device=1, **fault)
+        comm.new_group([0, 1], timeout=1 if "delay" in fault else None)
+
+    outcomes = rank_outcomes(work, 3, "nccl")
+    assert all(isinstance(error, DistributedError) for error in outcomes)
+    assert all(("Timed out" if "delay" in fault else TEXT) in str(error) for error in outcomes)
+    assert faults.take_misuse() == ""
 
 
 def test_a_split_lets_outstanding_collectives_finish_first(faults):
@@ -180,6 +191,17 @@ def test_an_error_in_a_collective_is_raised_by_the_first_wait_so_no_wrong_number
         return first.value
 
     assert_all_blame(on_two_ranks(work), 1, TEXT)
+
+
+def test_a_connection_that_fails_after_the_warm_up_is_raised_with_a_remedy(faults):
+    def work(comm):
+        once_ready(comm, "connect", device=1, error=faults.SYSTEM_ERROR)
+        assert sum_of_ranks(comm) == 3
+        comm.stream.download(comm.allreduce(comm.stream.to_device(np.ones(4096))))
+
+    outcomes = on_two_ranks(work)
+    assert_all_blame(outcomes, 1, "failed in allreduce(sum) of 4096")
+    assert_all_blame(outcomes, 1, "--shm-size")
 
 
 def test_an_error_is_found_while_nobody_is_calling(faults):

@@ -2,6 +2,8 @@
 
 import sys
 import threading
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +15,8 @@ from gbdist.distributed import (
     init_process_group,
 )
 from gbdist.distributed.nccl import NcclDeviceCommunicator
+from gbdist.distributed.nccl.library import MINIMUM_VERSION, NcclLibrary
+from gbdist.gpu import GpuError
 from tests.distributed.nccl.support import assert_all_blame, sum_of_ranks
 from tests.ranks import rank_outcomes, run_ranks
 
@@ -66,6 +70,23 @@ def test_without_nccl_the_error_says_what_to_install(emulator, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", SimpleNamespace(available=False))
     with pytest.raises(DistributedError, match=r"need NCCL.*cuda13"):
         open_rank(0)
+
+
+def test_an_old_nccl_is_refused_on_every_rank_with_the_remedy(faults):
+    faults.set_version(22606)
+    with pytest.raises(GpuError, match=r"NCCL 2\.27\.3 or later, found 2\.26\.6"):
+        NcclLibrary()
+    for error in rank_outcomes(sum_of_ranks, 2, "nccl"):
+        assert isinstance(error, DistributedError) and "nvidia-nccl-cu1" in str(error)
+    faults.set_version(22703)
+    assert run_ranks(sum_of_ranks, 2, "nccl") == [3, 3]
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_the_extras_require_the_same_version(cuda):
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    wanted = f"nvidia-nccl-cu{cuda}>={'.'.join(map(str, MINIMUM_VERSION))}"
+    assert wanted in project["optional-dependencies"][f"cuda{cuda}"]
 
 
 def test_nccl_is_not_called_until_all_ranks_are_there(faults):

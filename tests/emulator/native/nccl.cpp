@@ -5,8 +5,11 @@
 // - a non-blocking collective reaches its stream only once it has been polled;
 // - a collective whose peer is absent, dead or in another call waits until it is aborted;
 // - an aborted collective ends like any other, and leaves garbage;
-// - freeing a communicator waits, as cudaFree does, for the others' collectives on its GPU.
+// - the first collective of each algorithm connects, so its call waits for every peer's;
+// - freeing a communicator waits, as cudaFree does, for the others' collectives on its GPU;
+// - destroying one also waits for its ranks in the host's other processes to free theirs.
 #include <algorithm>
+#include <fstream>
 #include <tuple>
 
 #include "nccl_faults.h"
@@ -21,6 +24,11 @@ struct Config {
   int blocking;
 };
 
+struct Peer {
+  std::uint64_t host;
+  int rank, process, device, cgroup;
+};
+
 struct Comm {
   int rank = 0, size = 0, device = 0;
   bool blocking = true, finalized = false;
@@ -31,6 +39,10 @@ struct Comm {
   std::thread job;
   std::function<void()> launch;  // The collective that is in progress.
   int polls_left = 0;
+  std::function<bool()> peers_connected;  // Whether that collective can be launched.
+  bool connected[kAlgorithms] = {};
+  bool has_hidden_peer = false;   // On this host, with a GPU that a cgroup keeps from us.
+  std::vector<Peer> local_peers;  // The ranks in the host's other processes.
   Clock::time_point launch_at;
   // The child of a split that has not succeeded. An abort writes to it.
   std::atomic<Comm*> linked_child{nullptr};
@@ -106,16 +118,31 @@ std::uint64_t host_hash() {
 int join(Comm* comm, const UniqueId& id, const std::atomic<bool>& aborted) {
   comm->wire = Wire::open(id, comm->rank, comm->size);
   if (!comm->wire) return warn(kSystemError, "the root of the unique id cannot be reached");
-  using Gpu = std::pair<std::uint64_t, std::uint64_t>;
-  const std::vector<Gpu> gpus = comm->wire->exchange(Gpu(host_hash(), comm->device), aborted);
+  const Peer self = {host_hash(), comm->rank, getpid(), comm->device, ledger.cgroup};
+  const std::vector<Peer> peers = comm->wire->exchange(self, aborted);
   if (comm->rank == 0) retire(id);
-  if (gpus.empty()) return kInternalError;
-  for (const Gpu& gpu : gpus) {
-    if (std::count(gpus.begin(), gpus.end(), gpu) > 1) {
+  if (peers.empty()) return kInternalError;
+  for (const Peer& peer : peers) {
+    const auto shares_gpu = [&](const Peer& other) {
+      return other.host == peer.host && other.cgroup == peer.cgroup && other.device == peer.device;
+    };
+    if (std::count_if(peers.begin(), peers.end(), shares_gpu) > 1) {
       return warn(kInvalidUsage, "Duplicate GPU detected : two ranks are on one CUDA device");
     }
+    if (peer.host != self.host || peer.process == self.process) continue;
+    comm->local_peers.push_back(peer);
+    comm->has_hidden_peer |= peer.cgroup != self.cgroup;
   }
   return kSuccess;
+}
+
+// NCCL copies its configuration files into the C environment, where variables already set win.
+void load_conf_file() {
+  const char* path = getenv("NCCL_CONF_FILE");
+  std::ifstream file(path ? path : "");
+  for (std::string name, value; std::getline(file, name, '=') && std::getline(file, value);) {
+    setenv(name.c_str(), value.c_str(), 0);
+  }
 }
 
 int join_child(Comm* parent, Comm* child, int color, int key) {
@@ -142,6 +169,7 @@ int join_child(Comm* parent, Comm* child, int color, int key) {
 void split(Comm* parent, Comm* child, int color, int key, Comm** out) {
   int result = suffer("split", parent->device, parent->aborted);
   if (!result) result = join_child(parent, child, color, key);
+  if (result && !child) misuse("a split failed on a rank with no color, where NCCL would crash");
   if (!result) parent->linked_child = nullptr;
   // NCCL promises no order among the parent's state, the pointer and the child's state.
   const bool late = !result && child && (is_armed("child_pointer") || is_armed("child"));
@@ -175,6 +203,15 @@ void run_on_stream(Comm* comm, Wire& wire, const Call& call, const char* from, c
   --comm->running;
 }
 
+int start_connecting(Comm* comm, int algorithm) {
+  if (comm->has_hidden_peer) return warn(kCudaError, "Cuda failure 101 'invalid device ordinal'");
+  if (const int error = take_fault("connect", comm->device).result) {
+    return warn(error, "Error while creating shared memory segment /dev/shm/nccl-0");
+  }
+  comm->wire->connect(algorithm);
+  return kSuccess;
+}
+
 int collective(const char* name, Call call, const void* from, void* to, Comm* comm,
                emulator::Stream* stream) {
   Entry entry(comm, name, Entry::kReady);
@@ -194,7 +231,17 @@ int collective(const char* name, Call call, const void* from, void* to, Comm* co
     };
     emulator::enqueue_collective(stream, body, [comm] { return comm->aborted.load(); });
   };
+  const int algorithm = call.algorithm();
+  if (!std::exchange(comm->connected[algorithm], true)) {
+    if (const int error = start_connecting(comm, algorithm)) return comm->state = error;
+  }
+  comm->peers_connected = [=] { return comm->wire->is_connected(algorithm); };
   if (comm->blocking) {
+    // Nothing ends this wait in NCCL. Here healing does, so that tests leave no thread behind.
+    for (const int epoch = ledger.epoch; !comm->peers_connected();) {
+      if (epoch != ledger.epoch) return kRemoteError;
+      std::this_thread::sleep_for(1ms);
+    }
     const int error = suffer("launch", comm->device, comm->aborted);
     if (!error) launch();
     return error;
@@ -209,9 +256,19 @@ int collective(const char* name, Call call, const void* from, void* to, Comm* co
   return comm->state = kInProgress;
 }
 
-void release(Comm* comm) {
+bool is_alive(int process) {
+  return !access(("/proc/" + std::to_string(process) + "/exe").c_str(), F_OK);
+}
+
+void release(Comm* comm, bool waits_for_peers) {
   if (comm->job.joinable()) comm->job.join();
   while (has_collective_running(comm->device)) std::this_thread::sleep_for(1ms);
+  if (comm->wire) comm->wire->leave();
+  for (const Peer& peer : comm->local_peers) {
+    while (waits_for_peers && !comm->wire->has_left(peer.rank) && is_alive(peer.process)) {
+      std::this_thread::sleep_for(1ms);
+    }
+  }
   comm->launch = nullptr;
   comm->wire = nullptr;
   comm->freed = true;
@@ -223,7 +280,7 @@ void release(Comm* comm) {
 extern "C" {
 
 int ncclGetVersion(int* version) {
-  *version = 22809;
+  *version = ledger.version;
   return kSuccess;
 }
 
@@ -254,8 +311,10 @@ int ncclCommInitRankConfig(Comm** out, int size, UniqueId id, int rank, const Co
   if (rank < 0 || rank >= size || size > kMaxRanks || (config && config->magic != 0xcafebeef)) {
     return misuse("initialization with invalid arguments");
   }
+  load_conf_file();
   const char* forced = getenv("NCCL_COMM_BLOCKING");
-  Comm* comm = *out = new_comm(forced ? *forced == '1' : !config || config->blocking != 0);
+  const bool blocking = forced ? std::strtol(forced, nullptr, 0) : !config || config->blocking != 0;
+  Comm* comm = *out = new_comm(blocking);
   ledger.count(comm->blocking ? "blocking inits" : "non-blocking inits", 1);
   comm->rank = rank, comm->size = size;
   require_gpu_to_itself(comm, "ncclCommInitRankConfig");
@@ -280,7 +339,8 @@ int ncclCommSplit(Comm* parent, int color, int key, Comm** out, const Config* co
 int ncclCommGetAsyncError(Comm* comm, int* state) {
   Entry entry(comm, "ncclCommGetAsyncError", Entry::kNothing);
   if (entry.result) return entry.result;
-  if (comm->launch && comm->polls_left-- <= 0 && Clock::now() >= comm->launch_at) {
+  if (comm->launch && comm->polls_left-- <= 0 && Clock::now() >= comm->launch_at &&
+      comm->peers_connected()) {
     std::exchange(comm->launch, nullptr)();
   }
   if (comm->state == kSuccess) {
@@ -305,7 +365,7 @@ int ncclCommDestroy(Comm* comm) {
   Entry entry(comm, "ncclCommDestroy", Entry::kReady);
   if (entry.result) return entry.result;
   if (comm->running) return misuse("ncclCommDestroy would wait for a collective, with no deadline");
-  release(comm);
+  release(comm, true);
   return kSuccess;
 }
 
@@ -317,7 +377,7 @@ int ncclCommAbort(Comm* comm) {
     misuse("ncclCommAbort after the child of its unfinished split was freed");
   }
   comm->aborted = true;
-  release(comm);
+  release(comm, false);
   return kSuccess;
 }
 

@@ -1,6 +1,8 @@
 // What tests can do to the stand-in NCCL, and learn from it. tests/emulator/nccl.py drives this.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -27,6 +29,8 @@ enum Result {
   kInProgress
 };
 
+constexpr int kVersion = 22809;
+
 // A delay and then a result, the first time that a GPU (or with -1, any) passes a point.
 struct Fault {
   std::string point;
@@ -41,7 +45,7 @@ inline struct Ledger {
   std::mutex mutex;
   std::map<std::string, long> counts;
   std::vector<Fault> faults;
-  std::atomic<int> epoch{0}, jitter_microseconds{0};
+  std::atomic<int> epoch{0}, jitter_microseconds{0}, version{kVersion}, cgroup{0};
   std::minstd_rand random;
   char last_warning[256] = "", first_misuse[256] = "";
 
@@ -116,10 +120,15 @@ void stand_in_inject(const char* point, int device, int result, double seconds) 
 
 void stand_in_jitter(int microseconds) { ledger.jitter_microseconds = microseconds; }
 
+void stand_in_set_version(int version) { ledger.version = version; }
+
+void stand_in_isolate() { ledger.cgroup = getpid(); }
+
 void stand_in_heal() {
   std::lock_guard lock(ledger.mutex);
   ledger.faults.clear();
   ledger.jitter_microseconds = 0;
+  ledger.version = kVersion;
   ++ledger.epoch;
 }
 

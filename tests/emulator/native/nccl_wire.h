@@ -23,7 +23,7 @@
 
 namespace nccl {
 
-constexpr int kMaxRanks = 64;
+constexpr int kMaxRanks = 64, kAlgorithms = 2;
 constexpr std::size_t kChunk = 256 << 10;
 
 #ifdef __aarch64__
@@ -62,6 +62,8 @@ struct Call {
     return type >= 0 && type <= 8 && (op == 0 || op == 2 || op == 3) && root >= 0 && root < ranks;
   }
   std::size_t bytes() const { return count * kTypes[type].size; }
+  // NCCL chooses by the size: here a tree for a small all-reduce, and otherwise a ring.
+  int algorithm() const { return kind == kAllReduce && bytes() <= 1024 ? 0 : 1; }
   std::size_t sent_bytes(int ranks) const { return bytes() * (kind == kReduceScatter ? ranks : 1); }
   std::size_t received_bytes(int ranks) const { return bytes() * (kind == kAllGather ? ranks : 1); }
 };
@@ -74,7 +76,8 @@ struct UniqueId {
 
 // Two sides take turns, so that a rank can fill one while a slower rank still reads the other.
 struct Shared {
-  std::atomic<int> arrivals;
+  std::atomic<int> arrivals, connections[kAlgorithms];
+  std::atomic<bool> left[kMaxRanks];
   struct Side {
     Call call;
     char data[kChunk];
@@ -118,6 +121,11 @@ class Wire {
   Wire(Shared* shared, int rank, int size) : shared_(shared), rank_(rank), size_(size) {}
   Wire(const Wire&) = delete;
   ~Wire() { munmap(shared_, sizeof(Shared)); }
+
+  void connect(int algorithm) { ++shared_->connections[algorithm]; }
+  bool is_connected(int algorithm) const { return shared_->connections[algorithm] == size_; }
+  void leave() { shared_->left[rank_] = true; }
+  bool has_left(int rank) const { return shared_->left[rank]; }
 
   // Every rank's value, or nothing if aborted.
   template <class T>
