@@ -6,6 +6,7 @@ and the same collectives for host buffers. NCCL is set up between the two barrie
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -169,7 +170,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
         # An engine's lock is held for the group's whole life. Ours is held to open and to close.
         self._keeps_gpu = _gpu_lock is not None
         self._gpu_lock = _gpu_lock or GpuLock(membership.timeout.total_seconds())
-        self._wants_nonblocking = _is_child or features.is_enabled("nonblocking_nccl")
+        self._caller_context = copy_context()
         with registry.LOCK:
             if not _is_child:  # A child's warning was given on its caller's thread.
                 registry.warn_if_unsafe(self.needs_sync)
@@ -190,6 +191,8 @@ class NcclDeviceCommunicator(TcpCommunicator):
             self.device = arguments.default_device(self._membership.local_rank, self.world_size)
         device = gpu.Device(self.device)
         self._library = NcclLibrary()
+        # Read here, where an error reaches every rank, but with the caller's settings.
+        self._wants_nonblocking = self._caller_context.run(features.is_enabled, "nonblocking_nccl")
         stream = GroupStream(
             device,
             self.timeout.total_seconds(),

@@ -154,3 +154,11 @@ def test_disabling_nonblocking_mode_is_quiet_and_ranks_may_differ(faults, monkey
     with warnings.catch_warnings(action="error"):
         assert run_ranks(split_and_sum, 3, "nccl") == [(3, 6), (1, 6), (3, 6)]
     assert faults.count("blocking inits") == inits + 2 * n_disabled
+
+
+def test_one_ranks_unknown_name_to_disable_is_raised_on_every_rank(faults, monkeypatch):
+    settings = iter([{"GBDIST_DISABLE": "nonblocking"}, {}])
+    environ = SimpleNamespace(get=lambda name, default: next(settings).get(name, default))
+    monkeypatch.setattr(features, "os", SimpleNamespace(environ=environ))
+    for error in rank_outcomes(sum_of_ranks, 2, "nccl"):
+        assert "GBDIST_DISABLE has the unknown name 'nonblocking'" in str(error)
