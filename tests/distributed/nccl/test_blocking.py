@@ -147,9 +147,8 @@ def test_a_rank_that_is_absent_when_nccl_connects_is_named(faults, monkeypatch, 
 
 @pytest.mark.parametrize("n_disabled", [3, 1])
 def test_disabling_nonblocking_mode_is_quiet_and_ranks_may_differ(faults, monkeypatch, n_disabled):
-    calls = itertools.count()
-    disabled = [{"nonblocking_nccl"}] * n_disabled + [set()] * (3 - n_disabled)
-    monkeypatch.setattr(features, "disabled", lambda: disabled[next(calls)])
+    settings = iter([{"nonblocking_nccl"}] * n_disabled)
+    monkeypatch.setattr(features, "disabled", lambda: next(settings, set()))
     inits = faults.count("blocking inits")
     with warnings.catch_warnings(action="error"):
         assert run_ranks(split_and_sum, 3, "nccl") == [(3, 6), (1, 6), (3, 6)]
