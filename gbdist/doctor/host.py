@@ -1,0 +1,82 @@
+"""Checks of the packages, CPU, network and launcher, which need no GPU."""
+
+import fcntl
+import ipaddress
+import os
+import platform
+import socket
+import struct
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from gbdist import __version__
+from gbdist.distributed.environment import read_job
+from gbdist.distributed.network import resolve_token
+from gbdist.doctor.findings import Findings, Problem
+from gbdist.gpu.runtime import INSTALL_HINT
+
+_PACKAGES = ("numpy", "scipy", "scikit-learn", "narwhals", "dask", "mpi4py", "onnx", "matplotlib")
+_SIOCGIFADDR = 0x8915
+_CLASHING = (("cupy", "cupy-cuda12x", "cupy-cuda13x"), ("nvidia-nccl-cu12", "nvidia-nccl-cu13"))
+
+
+def versions() -> Findings:
+    yield f"gbdist {__version__}, Python {platform.python_version()}, {platform.platform()}"
+    for name in _PACKAGES:
+        yield f"{name} {_version(name) or 'is not installed'}"
+
+
+def cuda_packages() -> Findings:
+    """Installers let these overwrite each other, and removing one then breaks the other."""
+    installed = {name: _version(name) for group in _CLASHING for name in group}
+    found = [f"{name} {version}" for name, version in installed.items() if version]
+    yield ", ".join(found) or "no wheel of CuPy or NCCL"
+    groups = ([name for name in group if installed[name]] for group in _CLASHING)
+    if clashes := [" and ".join(group) for group in groups if len(group) > 1]:
+        raise Problem(
+            f"These packages overwrite each other's files: {'; '.join(clashes)}. Uninstall all of "
+            f"them, then {INSTALL_HINT}."
+        )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def cpu() -> Findings:
+    # Imported here, where a missing extension is a finding.
+    from gbdist.engines.cores import thread_count
+    from gbdist.numerics.extension import native
+
+    yield f"{native.instruction_set()} kernels"
+    yield f"a fit uses {thread_count(None)} of {os.cpu_count()} cores"
+
+
+def interfaces() -> Findings:
+    addresses: dict[str, list[str]] = {name: [] for _, name in socket.if_nameindex()}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for name, found in addresses.items():
+            with suppress(OSError):  # It has no IPv4 address.
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                found.append(socket.inet_ntoa(reply[20:24]))
+    with suppress(OSError):
+        for digits, *_, name in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+            addresses.setdefault(name, []).append(str(ipaddress.IPv6Address(int(digits, 16))))
+    for name, found in addresses.items():
+        if found:
+            yield f"{name}: {', '.join(found)}"
+
+
+def launcher() -> Findings:
+    job = read_job()
+    yield f"{job.launcher}, rank {job.rank} of {job.world_size}" if job.launcher else "none found"
+    if resolve_token(None):
+        yield "GBDIST_TOKEN is set"
+    elif job.single_host is False:
+        raise Problem("This job spans several machines. Set GBDIST_TOKEN to one secret on all.")
+    else:
+        yield "GBDIST_TOKEN is not set, so groups listen on loopback only"
