@@ -1,10 +1,14 @@
-"""The records of kernels/common/records.h, which describes their fields, as NumPy types."""
+"""The records of kernels/common/records.h, which describes their fields, as NumPy types.
+
+The constants and enums here repeat those of kernels/common. A test compares their values.
+"""
 
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
+from gbdist.backends.layouts import struct_dtype
 from gbdist.numerics import arithmetic
 
 GRADIENT_BITS = 24
@@ -12,44 +16,16 @@ EXACT_LIMBS = arithmetic.EXACT_LIMBS
 MAX_CATEGORY_BINS = 256
 RANKED_DEPTH = 32
 
-
-def fields(kind: str, names: str) -> list[tuple[str, str]]:
-    return [(name, kind) for name in names.split()]
-
-
-RUN = np.dtype(fields("i8", "local_start global_start"))
-COLUMN = np.dtype(fields("i4", "offset n_bins has_missing zero_bin categorical monotone"))
-SUMS = np.dtype(fields("i8", "gradient hessian count"))
-SPLIT = np.dtype(
-    [
-        ("score", "f8"),
-        ("left", SUMS),
-        *fields("i4", "column bin missing_left unused"),
-        ("categories", "u4", (MAX_CATEGORY_BINS // 32,)),
-    ]
-)
-NODE = np.dtype(
-    [
-        ("sums", SUMS),
-        ("split", SPLIT),
-        *fields("f8", "improvement lower upper value gain cover"),
-        ("key", "u8"),
-        *fields("i4", "parent left depth unused"),
-    ]
-)
-TREE_RULES = np.dtype(
-    [
-        *fields("f8", "learning_rate reg_lambda reg_alpha gamma min_child_weight"),
-        *fields("f8", "max_step category_smoothing"),
-        ("min_samples_leaf", "i8"),
-        *fields("i4", "max_depth weight_exponent monotone group_words"),
-    ]
-)
-TREE_DRAWS = np.dtype(
-    fields("u8", "row_key row_threshold root_key") + fields("i4", "n_columns columns_per_node")
-)
-LOSS = np.dtype([("parameter", "f8"), *fields("i4", "kind n_outputs")])
-METRIC = np.dtype([("parameter", "f8"), *fields("i4", "kind link n_outputs unused")])
+_HEADER = "common/records.h"
+RUN = struct_dtype(_HEADER, "Run")
+COLUMN = struct_dtype(_HEADER, "Column")
+SUMS = struct_dtype(_HEADER, "Sums")
+SPLIT = struct_dtype(_HEADER, "Split")
+NODE = struct_dtype(_HEADER, "Node")
+TREE_RULES = struct_dtype(_HEADER, "TreeRules")
+TREE_DRAWS = struct_dtype(_HEADER, "TreeDraws")
+LOSS = struct_dtype(_HEADER, "Loss")
+METRIC = struct_dtype(_HEADER, "Metric")
 
 
 class LossKind(IntEnum):

@@ -14,8 +14,8 @@ struct Derivatives {
   double hessian;
 };
 
-// The largest magnitudes of one output's derivatives, as bit patterns: these order like the
-// numbers, with NaN on top, so an integer maximum finds them on any device and across ranks.
+// The largest absolute values of one output's derivatives, as the bits of doubles. Those sort as
+// the numbers do, with NaN last, so an integer maximum finds them on any device and across ranks.
 struct Peaks {
   i64 gradient;
   i64 hessian;

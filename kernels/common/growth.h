@@ -1,6 +1,7 @@
-// Making nodes. A tree is the root, and then `open_node` on each node that `adopt_split` accepted:
-// all of them, or with max_leaves the one with the largest `improvement` (on a tie the lowest
-// index) until the tree has that many leaves.
+// Making the nodes of a tree. To *open* a node is to give it two children. A tree starts as its
+// root, and every node whose split `adopt_split` accepted is opened. With max_leaves, the node with
+// the largest `improvement` is opened first (on a tie, the lowest index), until the tree has that
+// many leaves.
 #pragma once
 
 #include "common/split.h"
@@ -68,8 +69,8 @@ GBDIST_INLINE void open_node(const TreeRules& rules, const Criterion& c, const C
   node.left = left;
 }
 
-// Which child of an open node has its histogram built from rows: 0 for the left, 1 for the right.
-// The sums are global, so every rank picks the same one.
+// The child with the smaller hessian, whose histogram is built from its rows: 0 for the left, 1 for
+// the right. The sums are global, so every rank picks the same one.
 GBDIST_INLINE i32 lighter_child(const Node& node) {
   return node.split.left.hessian > node.sums.hessian - node.split.left.hessian;
 }

@@ -8,9 +8,9 @@ namespace gbdist {
 
 // A pair counts only if one of its rows is among this many best-scored.
 constexpr i32 kRankedDepth = 32;
-// Added to the difference of a pair's discounts. Far down the list that is next to 0, and trees
-// would learn from a query's first few rows alone.
-constexpr double kLeastStake = 0.25;
+// Added to the difference of a pair's discounts. Far down the list that difference is nearly 0,
+// so without this the trees would learn from a query's first few rows alone.
+constexpr double kDiscountOffset = 0.25;
 
 // The order of a query: best score first, then the earlier row. Members are in global row order.
 GBDIST_INLINE bool ranks_before(double score, i32 member, double other_score, i32 other_member) {
@@ -18,8 +18,9 @@ GBDIST_INLINE bool ranks_before(double score, i32 member, double other_score, i3
 }
 
 // The derivatives of the row at `place`. `scores` and `gains` are the query's, in ranked order;
-// gains go as labels over the query's ideal DCG, and discounts[p] is 1 / log2(p + 2). Each row adds
-// up its own pairs in a fixed order, so no floating-point sum is shared between threads.
+// a gain is proportional to the label over the query's ideal DCG, and discounts[p] is 1 / log2(p +
+// 2). Each row adds up its own pairs in a fixed order, so no floating-point sum is shared between
+// threads.
 GBDIST_INLINE Derivatives lambdarank_derivatives(const double* scores, const double* gains,
                                                  const double* discounts, i32 size, i32 place) {
   Derivatives sum = {0.0, 0.0};
@@ -28,11 +29,11 @@ GBDIST_INLINE Derivatives lambdarank_derivatives(const double* scores, const dou
     const double advantage = gains[place] - gains[other];
     if (advantage == 0.0) continue;
     const double sign = advantage > 0.0 ? 1.0 : -1.0;
-    const double stake =
-        magnitude(advantage) * (magnitude(discounts[place] - discounts[other]) + kLeastStake);
+    const double weight =
+        magnitude(advantage) * (magnitude(discounts[place] - discounts[other]) + kDiscountOffset);
     const double misordered = sigmoid(sign * (scores[other] - scores[place]));
-    sum.gradient -= sign * (stake * misordered);
-    sum.hessian += stake * (misordered * (1.0 - misordered));
+    sum.gradient -= sign * (weight * misordered);
+    sum.hessian += weight * (misordered * (1.0 - misordered));
   }
   return sum;
 }

@@ -1,4 +1,5 @@
-// The records of training. gbdist/backends/records.py declares each again as a NumPy dtype.
+// The records of training. gbdist/backends/records.py reads their NumPy types from this file, so
+// keep them plain: one field to a line, and padding written out.
 #pragma once
 
 #include "common/portable.h"
@@ -46,7 +47,7 @@ struct Split {
   i32 column;  // -1 if there is no split.
   i32 bin;     // The last bin that goes left; for categories, the last position in their order.
   i32 missing_left;
-  i32 unused;
+  i32 padding;
   u32 categories[kCategoryWords];  // The bins that go left, for a categorical column.
 };
 
@@ -64,7 +65,8 @@ struct Node {
   i32 parent;
   i32 left;  // -1 for a leaf.
   i32 depth;
-  i32 unused;
+  i32 local_rows;  // A GPU counts a leaf's rows here, so that one copy brings the host all it
+                   // needs.
 };
 
 // The parameters that shape a tree, in the user's units.
@@ -127,7 +129,7 @@ struct Metric {
   i32 kind;
   i32 link;
   i32 n_outputs;
-  i32 unused;
+  i32 padding;
 };
 
 }  // namespace gbdist

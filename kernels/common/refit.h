@@ -6,7 +6,7 @@
 
 namespace gbdist {
 
-// Integers that order like the numbers.
+// An unsigned integer that sorts in the same order as the double does.
 GBDIST_INLINE u64 ordered_key(double x) {
   const u64 bits = to_bits(x + 0.0);  // Adding 0 turns -0 into +0.
   return bits & kSignBit ? ~bits : bits | kSignBit;
@@ -19,7 +19,7 @@ GBDIST_INLINE i32 residual_digit(double residual, u64 prefix, i32 known, i32 wid
   return (leading >> width) == prefix ? static_cast<i32>(leading & ((1u << width) - 1)) : -1;
 }
 
-// What a row counts for. `weight` is 1 in an unweighted fit.
+// A row's weight in fixed point. `weight` is 1 in an unweighted fit.
 GBDIST_INLINE i64 fixed_point_weight(double weight) {
   return weigh_positive(1 << kGradientBits, weight);
 }

@@ -13,7 +13,8 @@ namespace gbdist {
 constexpr i32 kShapPoints = 4;
 constexpr i32 kShapMaxDepth = 64;
 
-// How a row relates to an edge, and to the earlier edges of its path that test the same feature.
+// Whether a row follows an edge, takes the other side of its split, or has already left the path at
+// an earlier split on the same feature.
 enum EdgeState : i64 { kStrayedBefore = 0, kStraysHere = 1, kFollows = 2 };
 
 // One node of one pass. The first five fields are about the edge that leads to it.

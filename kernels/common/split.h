@@ -1,4 +1,4 @@
-// What a split is worth, and which of two is better.
+// The gain of a split, and which of two splits is better.
 //
 // A node's best split is the first, under `is_better`, of these candidates that `score_split`
 // accepts: for each column that `column_is_allowed`, and each b from 0, the first b + 1 bins on the
@@ -88,8 +88,16 @@ GBDIST_INLINE bool score_split(const Criterion& c, const Sums& total, double low
   return true;
 }
 
+// The fields of a Split that decide which of two is better.
+struct SplitCandidate {
+  double score;
+  i32 column;
+  i32 bin;
+  i32 missing_left;
+};
+
 // Ties go to the lower column, then the lower bin, then NaN on the right. Any split beats none.
-// A backend may pass its own slimmer record with these four fields.
+// Each argument is a Split or a SplitCandidate.
 template <typename A, typename B>
 GBDIST_INLINE bool is_better(const A& a, const B& b) {
   if (a.column < 0 || b.column < 0) return a.column >= 0;
@@ -98,7 +106,8 @@ GBDIST_INLINE bool is_better(const A& a, const B& b) {
   return a.bin != b.bin ? a.bin < b.bin : a.missing_left < b.missing_left;
 }
 
-// Categories are ordered by this: their step away from the node's own, shrunk for rare ones.
+// The key by which categories are sorted: how far a category's gradient / hessian is from the
+// node's, shrunk towards 0 for rare categories.
 GBDIST_INLINE double category_key(const Criterion& c, const Sums& total, const Sums& bin) {
   const double hessian = static_cast<double>(bin.hessian);
   const double mean = static_cast<double>(total.gradient) / static_cast<double>(total.hessian);
@@ -114,15 +123,16 @@ GBDIST_INLINE i32 category_position(const double* keys, i32 n_bins, i32 bin) {
   return position;
 }
 
-// Where NaN goes once a candidate has won. If the node saw none, with the heavier child. Categories
-// that the node did not see go the same way.
+// Whether NaN goes left at the chosen split. If the node saw no NaN, it goes to the child with the
+// larger hessian. Categories that the node did not see go the same way as NaN.
 GBDIST_INLINE i32 settle_missing(const Sums& total, const Sums& left, const Sums& missing,
                                  i32 missing_left) {
   return missing.hessian > 0 ? missing_left : 2 * left.hessian > total.hessian;
 }
 
 // Whether a node may split on the column at `position` of the tree's list. With interaction
-// constraints, that column and those of the node's ancestors must be one, or share a group.
+// constraints, that column and those of all the node's ancestors must be the same column, or be in
+// one group.
 GBDIST_INLINE bool column_is_allowed(const TreeRules& rules, const TreeDraws& draws,
                                      const u64* groups, const Node* nodes, i32 node, i32 position,
                                      i32 column) {

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gbdist.backends.cuda.launching import launch_over, load_kernels
-from gbdist.backends.cuda.records import OBJECTIVE, Argument
+from gbdist.backends.cuda.records import LOSS_INPUTS, Argument
 from gbdist.backends.protocol import Floats, ObjectiveBuffers, TrainingSetup
 from gbdist.backends.records import LossKind
 from gbdist.gpu import DeviceArray, Stream
@@ -24,8 +24,8 @@ class Gradients:
         self.pairs = stream.device.empty((*shape, 2), np.int32)
         bounds = np.array(setup.bounds or (0.0, 0.0), np.float64)
         self.peaks = stream.to_device(np.tile(bounds.view(np.int64), (len(setup.scores), 1)))
-        self._objective = Argument.of(
-            OBJECTIVE,
+        self._inputs = Argument.of(
+            LOSS_INPUTS,
             loss=setup.loss,
             quantiles=stream.to_device(setup.quantiles),
             labels=self.labels,
@@ -34,7 +34,7 @@ class Gradients:
         )
         if setup.loss["kind"] == LossKind.SUPPLIED:
             self._supplied = [stream.device.empty(shape, np.float64) for _ in range(2)]
-            self._objective.update(gradients=self._supplied[0], hessians=self._supplied[1])
+            self._inputs.update(gradients=self._supplied[0], hessians=self._supplied[1])
 
     def supply(self, gradients: Floats, hessians: Floats) -> None:
         for target, values in zip(self._supplied, (gradients, hessians), strict=True):
@@ -47,11 +47,11 @@ class Gradients:
         # A kernel, not a memset, because only a launch honours the communicator's needs_sync.
         n_outputs = len(self.scores)
         self._launch("clear_peaks", n_outputs, self.peaks, np.int32(n_outputs))
-        self._launch("measure_derivatives", self._n_rows, self._objective, self.peaks)
+        self._launch("measure_derivatives", self._n_rows, self._inputs, self.peaks)
         return self.peaks
 
     def round(self) -> None:
-        self._launch("round_derivatives", self._n_rows, self._objective, self.peaks, self.pairs)
+        self._launch("round_derivatives", self._n_rows, self._inputs, self.peaks, self.pairs)
 
     def _launch(self, name: str, n_items: int, *args: object) -> None:
         launch_over(self._stream, self._kernels[name], n_items, *args)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gbdist.backends.cuda.records import PLACE, PROGRESS, ROUTE, Argument
+from gbdist.backends.cuda.records import NODE_STATE, ROUTE, TREE_COUNTERS, Argument
 from gbdist.backends.protocol import GrownTree, TrainingSetup
 from gbdist.backends.records import NODE
 from gbdist.gpu import DeviceArray, Stream
@@ -40,37 +40,37 @@ class NodeStore:
             self._resize(2 * self._at_most)
 
     def live_tasks(self) -> int:
-        progress = self._stream.download(self._progress)
-        self._at_most = int(progress["n_nodes"][0])
-        return int(progress["n_tasks"][0])
+        counters = self._stream.download(self._counters)
+        self._at_most = int(counters["n_nodes"][0])
+        return int(counters["n_tasks"][0])
 
     def read(self) -> GrownTree:
-        """Wait for the tree. Its progress and its nodes come in one copy."""
+        """Wait for the tree. Its counters and its nodes come in one copy."""
         raw = self._stream.download(self._parts[0][: _bytes_for(self._at_most)])
-        n_nodes = raw[: PROGRESS.itemsize].view(PROGRESS)["n_nodes"][0]
-        nodes = raw[PROGRESS.itemsize :].view(NODE)[:n_nodes]
-        row_counts = nodes["unused"].astype(np.int64)
-        nodes["unused"] = 0
+        n_nodes = raw[: TREE_COUNTERS.itemsize].view(TREE_COUNTERS)["n_nodes"][0]
+        nodes = raw[TREE_COUNTERS.itemsize :].view(NODE)[:n_nodes]
+        row_counts = nodes["local_rows"].astype(np.int64)
+        nodes["local_rows"] = 0  # What is left is the same on all ranks.
         return GrownTree(nodes, row_counts)
 
     def _resize(self, capacity: int) -> None:
         self._capacity = min(capacity, self._limit)
         stream, empty = self._stream, self._stream.device.empty
         both = empty(_bytes_for(self._capacity), np.uint8)
-        parts = [both, empty(self._capacity, ROUTE), empty(self._capacity, PLACE)]
+        parts = [both, empty(self._capacity, ROUTE), empty(self._capacity, NODE_STATE)]
         stream.memset(both)  # `read` copies more nodes than a tree may have written.
         for new, old in zip(parts, self._parts, strict=False):
             stream.copy(new[: len(old)], old)
         self._parts = parts
-        self._progress = both[: PROGRESS.itemsize].view(PROGRESS)
+        self._counters = both[: TREE_COUNTERS.itemsize].view(TREE_COUNTERS)
         self._tree.update(
-            progress=self._progress,
-            nodes=both[PROGRESS.itemsize :],
+            counters=self._counters,
+            nodes=both[TREE_COUNTERS.itemsize :],
             routes=parts[1],
-            places=parts[2],
+            node_states=parts[2],
             max_nodes=self._capacity,
         )
 
 
 def _bytes_for(n_nodes: int) -> int:
-    return PROGRESS.itemsize + n_nodes * NODE.itemsize
+    return TREE_COUNTERS.itemsize + n_nodes * NODE.itemsize

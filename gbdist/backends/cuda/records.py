@@ -5,86 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from gbdist.backends.records import LOSS, TREE_DRAWS, TREE_RULES, fields
+from gbdist.backends.layouts import struct_dtype
 from gbdist.gpu import DeviceArray
 
-_POINTER = "u8"
+RAW_MATRIX = struct_dtype("cuda/runtime/matrix.cuh", "RawMatrix")
 
-RAW_MATRIX = np.dtype(
-    fields(_POINTER, "values rows row_starts cell_columns")
-    + fields("i8", "row_stride column_stride n_rows")
-    + fields("i4", "n_columns type")
-)
-DEVICE_FOREST = np.dtype(
-    fields(_POINTER, "nodes tree_starts category_bits") + fields("i4", "n_trees n_outputs")
-)
-BINNED_ROWS = np.dtype(
-    [
-        *fields(_POINTER, "words cells row_starts"),
-        ("n_rows", "i8"),
-        *fields("i4", "row_words bin_bytes"),
-    ]
-)
-INGEST = np.dtype(
-    [
-        ("matrix", RAW_MATRIX),
-        *fields(_POINTER, "extra_bins columns edges"),
-        ("first_row", "i8"),
-        *fields("i4", "n_extra row_threads"),
-    ]
-)
-CUTTING = np.dtype(
-    [
-        *fields(_POINTER, "values spare_values row_weights weights spare_weights running_weights"),
-        *fields(_POINTER, "budgets n_bins edges"),
-        ("most_bins", "i8"),
-        *fields("i4", "size thrifty"),
-    ]
-)
-OBJECTIVE = np.dtype(
-    [
-        ("loss", LOSS),
-        *fields(_POINTER, "quantiles labels scores gradients hessians"),
-        ("n_rows", "i8"),
-    ]
-)
-RANKING = np.dtype(
-    [
-        *fields(_POINTER, "starts members gains discounts scores foreign_scores"),
-        *fields(_POINTER, "gradients hessians ranked_scores ranked_gains places"),
-        *fields("i8", "n_queries n_rows"),
-    ]
-)
-TILING = np.dtype(
-    [
-        ("rows", BINNED_ROWS),
-        ("spans", _POINTER),
-        *fields("i4", "n_tiles row_threads shared_bins min_share"),
-    ]
-)
-TREE = np.dtype(
-    [
-        ("rules", TREE_RULES),
-        ("draws", TREE_DRAWS),
-        ("rows", BINNED_ROWS),
-        *fields(_POINTER, "columns groups tree_columns peaks pairs scores labels runs"),
-        *fields(_POINTER, "weights weighted_pairs order"),
-        *fields(_POINTER, "criterion progress nodes routes places tasks task_rows waiting"),
-        *fields(_POINTER, "free_slots root_sums built slots candidates"),
-        ("histogram_size", "i8"),
-        *fields("i4", "n_runs n_tree_columns lanes subtract"),
-        *fields("i4", "max_width max_leaves max_nodes n_slots"),
-    ]
-)
-PROGRESS = np.dtype(
-    [*fields("i4", "n_tasks n_nodes n_chunks n_waiting n_free_slots"), ("unused", "i4", (3,))]
-)
+BINNED_ROWS = struct_dtype("cuda/binning/binned.cuh", "BinnedRows")
+INGEST = struct_dtype("cuda/binning/bin.cu", "Ingest")
+CUTTING = struct_dtype("cuda/binning/edges.cu", "Cutting")
 
-# Only kernels look inside these. tree.cuh asserts their sizes.
-CRITERION = np.dtype("V64")
-TASK = np.dtype("V40")
-PLACE = np.dtype("V12")
-ROUTE = np.dtype("V16")
+LOSS_INPUTS = struct_dtype("cuda/train/gradients.cu", "LossInputs")
+RANKING = struct_dtype("cuda/train/lambdarank.cu", "Ranking")
+TILING = struct_dtype("cuda/train/histogram.cu", "Tiling")
+TREE = struct_dtype("cuda/train/tree.cuh", "Tree")
+TREE_COUNTERS = struct_dtype("cuda/train/tree.cuh", "TreeCounters")
+CRITERION = struct_dtype("cuda/train/tree.cuh", "Criterion")
+TASK = struct_dtype("cuda/train/tree.cuh", "Task")
+NODE_STATE = struct_dtype("cuda/train/tree.cuh", "NodeState")
+ROUTE = struct_dtype("cuda/train/tree.cuh", "Route")
+
+DEVICE_FOREST = struct_dtype("cuda/predict/forest.cuh", "DeviceForest")
 
 
 class Argument(np.ndarray):

@@ -35,7 +35,7 @@ from gbdist.backends.records import SPLIT
 from gbdist.gpu import DeviceArray, Kernel, Stream
 
 _KERNELS = {
-    "grow": "start_tree plant_root open_all open_best",
+    "grow": "start_tree init_root open_all open_best",
     "partition": "sample_rows partition_rows",
     "split": "scan_columns choose_splits",
     "leaves": "finish_tree count_residuals sum_clipped_residuals add_leaf_values",
@@ -119,7 +119,7 @@ class CudaTrainer:
     def find_splits(self, width: int, sums: DeviceArray | None) -> DeviceArray:
         # The all-reduce is in place, so `sums` is where the kernels already look.
         if self._at_root:
-            self._on_tree("plant_root", 1, 1)
+            self._on_tree("init_root", 1, 1)
             self._at_root = False
         self._on_tree("scan_columns", (self._warps_per_task(width), width), WARP)
         return self._candidates

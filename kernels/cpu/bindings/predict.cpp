@@ -56,12 +56,13 @@ class BoundForest {
     }
   }
 
-  void run(ThreadPool& pool, const Matrix& matrix, i64 begin, i64 end, Destination destination,
+  void run(ThreadPool& pool, const Matrix& matrix, i64 begin, i64 end, PredictionOutput destination,
            bool sliced) {
     if (view_.n_trees == 0) return;
     std::unique_ptr<Predictor>& predictor = sliced ? slicer_ : walkers_[matrix.index()];
     if (!predictor)
-      predictor = sliced ? make_slicer(view_, used_) : make_walker(view_, used_, matrix);
+      predictor = sliced ? make_sliced_predictor(view_, used_)
+                         : make_walking_predictor(view_, used_, matrix);
     nb::gil_scoped_release release;
     predictor->run(pool, matrix, begin, end, destination);
   }

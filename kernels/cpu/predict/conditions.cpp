@@ -82,7 +82,7 @@ void Conditions::add_thresholds(i64 slot, const Splits& splits, Condition* of_no
   const i64 first_group = groups_.size();
   for (auto begin = distinct.begin(), end = begin; begin < distinct.end(); begin = end) {
     end += smaller<i64>(kMaxThresholds, distinct.end() - begin);
-    groups_.push_back({slot, n_bitmaps_, Ranker({begin, end})});
+    groups_.push_back({slot, n_bitmaps_, ThresholdSearch({begin, end})});
     n_bitmaps_ += end - begin + 1;
   }
   for (const ForestNode* node : splits) {
@@ -91,7 +91,7 @@ void Conditions::add_thresholds(i64 slot, const Splits& splits, Condition* of_no
     const ThresholdGroup& group = groups_[first_group + position / kMaxThresholds];
     of_nodes[node - forest_.nodes] = {
         first_word(group.first + position % kMaxThresholds),
-        first_word(node->missing_left ? group.first + group.ranker.size() : 0)};
+        first_word(node->missing_left ? group.first + group.search.size() : 0)};
   }
 }
 
@@ -144,7 +144,7 @@ void Conditions::read_rows(const Form& matrix, i64 first_row, i64 n_rows,
     copy_columns(matrix, used_, first_row + row, smaller(kRankedAtOnce, n_rows - row), values);
     u8* ranks = reinterpret_cast<u8*>(workspace.ranks.words()) + row;
     for (const ThresholdGroup& group : groups_) {
-      group.ranker.rank(values + group.slot * kRankedAtOnce, ranks);
+      group.search.rank(values + group.slot * kRankedAtOnce, ranks);
       ranks += kBitmapRows;
     }
     i32* codes = workspace.codes.data() + row;
@@ -164,7 +164,7 @@ void Conditions::answer_thresholds(Workspace& workspace) const {
     u64* planes = workspace.ranks.words();
     for (const ThresholdGroup& group : groups_) {
       transpose_bits<Bits, kRankBits>(planes);
-      compare_ranks<Bits>(planes, group.ranker.size(),
+      compare_ranks<Bits>(planes, group.search.size(),
                           workspace.answers.words() + first_word(group.first));
       planes += kRankBits * kBitmapWords;
     }

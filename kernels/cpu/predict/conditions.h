@@ -1,4 +1,5 @@
-// The distinct tests of a forest's splits, answered for a block of rows as bitmaps.
+// Evaluates each distinct test of a forest's splits once for a block of rows. The answer to a test
+// is a bitmap with a bit for each row.
 #pragma once
 
 #include "cpu/predict/bitmaps.h"
@@ -37,7 +38,7 @@ class Conditions {
   struct ThresholdGroup {
     i64 slot;
     i64 first;
-    Ranker ranker;
+    ThresholdSearch search;
   };
 
   // Bit b of `sides[batch * (n_codes + 1) + code]` is for bitmap `first + 64 * batch + b`. The last

@@ -57,7 +57,7 @@ class UsedColumns {
 };
 
 // Where the results for a matrix go. One of the two is null.
-struct Destination {
+struct PredictionOutput {
   double* scores;  // (outputs, rows); leaf values are added to it.
   i32* leaves;     // (rows, trees)
 };
@@ -74,15 +74,16 @@ T round_down(double threshold) {
 class Predictor {
  public:
   virtual ~Predictor() = default;
-  // Does the rows from `begin` to `end` of the matrix.
+  // Predicts the rows from `begin` to `end` of the matrix.
   virtual void run(ThreadPool& pool, const Matrix& matrix, i64 begin, i64 end,
-                   Destination destination) const = 0;
+                   PredictionOutput destination) const = 0;
 };
 
-// The forest and its columns must outlive a predictor. A walker suits any forest and few rows; a
-// slicer is quicker on many rows, takes any form of matrix, and needs trees of at most 2^16 leaves.
-std::unique_ptr<Predictor> make_slicer(const ForestView& forest, const UsedColumns& used);
-std::unique_ptr<Predictor> make_walker(const ForestView& forest, const UsedColumns& used,
-                                       const Matrix& form);
+// The forest and its columns must outlive a predictor. The walking predictor suits any forest and
+// few rows. The sliced one is faster on many rows, takes any form of matrix, and needs trees of at
+// most 2^16 leaves.
+std::unique_ptr<Predictor> make_sliced_predictor(const ForestView& forest, const UsedColumns& used);
+std::unique_ptr<Predictor> make_walking_predictor(const ForestView& forest, const UsedColumns& used,
+                                                  const Matrix& form);
 
 }  // namespace gbdist

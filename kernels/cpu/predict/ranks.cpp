@@ -120,7 +120,7 @@ GBDIST_INLINE float round_up(double value) {
 
 }  // namespace
 
-Ranker::Ranker(std::vector<double> thresholds)
+ThresholdSearch::ThresholdSearch(std::vector<double> thresholds)
     : size_(thresholds.size()), thresholds_(std::move(thresholds)) {
   thresholds_.resize(i64{2} << (63 - __builtin_clzll(size_)), infinity());
   const InstructionSet instructions = instruction_set();
@@ -137,7 +137,7 @@ Ranker::Ranker(std::vector<double> thresholds)
   }
 }
 
-void Ranker::rank(const float* values, u8* ranks) const {
+void ThresholdSearch::rank(const float* values, u8* ranks) const {
   if (buckets_.empty()) return rank_by_halving(thresholds_, values, ranks);
 #if defined(__x86_64__)
   if (instruction_set() != InstructionSet::kBaseline) {
@@ -148,7 +148,7 @@ void Ranker::rank(const float* values, u8* ranks) const {
   rank_by_counting(buckets_.data() + 1, size_, values, ranks);
 }
 
-void Ranker::rank(const double* values, u8* ranks) const {
+void ThresholdSearch::rank(const double* values, u8* ranks) const {
   if (buckets_.empty() || !fits_float_) return rank_by_halving(thresholds_, values, ranks);
   float rounded[kRankedAtOnce];
   vectorised([&] {

@@ -13,14 +13,14 @@ constexpr i64 kMaxThresholds = kMissingRank - 1;
 
 // With AVX2 or AVX-512, a vector's lanes are buckets of consecutive thresholds, and a permutation
 // gives each value the thresholds of its own bucket. That needs no gather, which would be slower.
-class Ranker {
+class ThresholdSearch {
  public:
   // At most kMaxThresholds of them, ascending.
-  explicit Ranker(std::vector<double> thresholds);
+  explicit ThresholdSearch(std::vector<double> thresholds);
 
   i64 size() const { return size_; }
 
-  // Each does kRankedAtOnce values.
+  // For each of kRankedAtOnce values, the number of thresholds below it, or kMissingRank for NaN.
   void rank(const float* values, u8* ranks) const;
   void rank(const double* values, u8* ranks) const;
 

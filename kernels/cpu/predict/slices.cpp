@@ -24,7 +24,7 @@ struct SlicedSplit {
 };
 
 // Consecutive splits of one level that have the same label.
-struct Stretch {
+struct SplitGroup {
   u32 n_splits;
   u16 label;
   bool is_last_level;
@@ -32,13 +32,13 @@ struct Stretch {
 
 struct SlicedTree {
   std::vector<SlicedSplit> splits;  // Breadth first.
-  std::vector<Stretch> stretches;
+  std::vector<SplitGroup> groups;
   std::vector<double> values;  // By leaf number.
   std::vector<i32> leaves;
 };
 
 // A tree's nodes in breadth-first order.
-struct Visit {
+struct OrderedNode {
   i32 node;
   i32 depth;
   i32 left = -1;  // A position in this order.
@@ -46,8 +46,8 @@ struct Visit {
   u32 number = 0;  // That of its leftmost leaf.
 };
 
-std::vector<Visit> breadth_first(const ForestNode* nodes) {
-  std::vector<Visit> visits = {{0, 0}};
+std::vector<OrderedNode> breadth_first(const ForestNode* nodes) {
+  std::vector<OrderedNode> visits = {{0, 0}};
   for (size_t i = 0; i < visits.size(); ++i) {
     const ForestNode& node = nodes[visits[i].node];
     if (node.feature < 0) continue;
@@ -63,14 +63,14 @@ std::vector<Visit> breadth_first(const ForestNode* nodes) {
 
 // Numbering leaves by their paths gives a whole level one label of one bit, which is the quickest.
 // A lopsided tree would have too many such numbers, and has its leaves counted from the left.
-u32 number_leaves(std::vector<Visit>& visits) {
+u32 number_leaves(std::vector<OrderedNode>& visits) {
   const i32 depth = visits.back().depth;
   const u32 n_leaves = visits[0].n_leaves;
   if (n_leaves > 1u << kNumberBits) throw std::length_error("A tree has too many leaves to slice.");
   const bool by_path = depth <= kNumberBits && 1u << depth <= 16 * n_leaves;
-  for (const Visit& visit : visits) {
+  for (const OrderedNode& visit : visits) {
     if (visit.left < 0) continue;
-    Visit *left = &visits[visit.left], *right = left + 1;
+    OrderedNode *left = &visits[visit.left], *right = left + 1;
     left->number = visit.number;
     right->number = visit.number + (by_path ? 1u << (depth - right->depth) : left->n_leaves);
   }
@@ -78,22 +78,22 @@ u32 number_leaves(std::vector<Visit>& visits) {
 }
 
 SlicedTree slice_tree(const ForestNode* nodes, const Condition* conditions) {
-  std::vector<Visit> visits = breadth_first(nodes);
+  std::vector<OrderedNode> visits = breadth_first(nodes);
   const u32 n_numbers = number_leaves(visits);
   SlicedTree tree = {{}, {}, std::vector<double>(n_numbers), std::vector<i32>(n_numbers)};
   i32 last_depth = -1;
-  for (const Visit& visit : visits) {
+  for (const OrderedNode& visit : visits) {
     if (visit.left < 0) {
       tree.values[visit.number] = nodes[visit.node].value;
       tree.leaves[visit.number] = visit.node;
       continue;
     }
     const u16 label = visit.number ^ visits[visit.left + 1].number;
-    if (visit.depth != last_depth || label != tree.stretches.back().label) {
-      tree.stretches.push_back({0, label, visit.depth + 1 == visits.back().depth});
+    if (visit.depth != last_depth || label != tree.groups.back().label) {
+      tree.groups.push_back({0, label, visit.depth + 1 == visits.back().depth});
       last_depth = visit.depth;
     }
-    ++tree.stretches.back().n_splits;
+    ++tree.groups.back().n_splits;
     const u32 reach = (&visit - visits.data()) * kBitmapWords;
     tree.splits.push_back({conditions[visit.node], reach});
   }
@@ -111,10 +111,10 @@ GBDIST_INLINE void divide_rows(const SlicedTree& tree, const u64* answers, u64* 
     return Bits::load(answers + split->condition.right) ^
            Bits::load(answers + split->condition.exceptions);
   };
-  for (const Stretch stretch : tree.stretches) {
+  for (const SplitGroup group : tree.groups) {
     Bits turned = Bits::repeat(0);
-    const SlicedSplit* const end = split + stretch.n_splits;
-    if (stretch.is_last_level) {
+    const SlicedSplit* const end = split + group.n_splits;
+    if (group.is_last_level) {
       for (; split < end; ++split) turned = turned | (Bits::load(reach + split->reach) & answer());
     }
     for (; split < end; ++split, children += 2 * kBitmapWords) {
@@ -123,7 +123,7 @@ GBDIST_INLINE void divide_rows(const SlicedTree& tree, const u64* answers, u64* 
       right.store(children + kBitmapWords);
       turned = turned | right;
     }
-    for (u32 bits = stretch.label; bits; bits &= bits - 1) {
+    for (u32 bits = group.label; bits; bits &= bits - 1) {
       u64* plane = planes + __builtin_ctz(bits) * kBitmapWords;
       (Bits::load(plane) ^ turned).store(plane);
     }
@@ -145,9 +145,10 @@ void find_numbers(const SlicedTree& tree, const u64* answers, u64* reach, u16* _
   });
 }
 
-class Slicer final : public Predictor {
+class SlicedPredictor final : public Predictor {
  public:
-  Slicer(const ForestView& forest, const UsedColumns& used, std::vector<Condition> of_nodes)
+  SlicedPredictor(const ForestView& forest, const UsedColumns& used,
+                  std::vector<Condition> of_nodes)
       : n_outputs_(forest.n_outputs), conditions_(forest, used, of_nodes) {
     for (const i64* start = forest.tree_starts; start < forest.tree_starts + forest.n_trees;
          ++start) {
@@ -157,7 +158,7 @@ class Slicer final : public Predictor {
   }
 
   void run(ThreadPool& pool, const Matrix& matrix, i64 begin, i64 end,
-           Destination destination) const override {
+           PredictionOutput destination) const override {
     const i64 total_rows = std::visit([](auto form) { return form.n_rows; }, matrix);
     std::vector<std::unique_ptr<Workspace>> workspaces(pool.size());
     pool.for_ranges(end - begin, kBitmapRows, [&](i64 from, i64 to, int thread) {
@@ -176,7 +177,7 @@ class Slicer final : public Predictor {
 
  private:
   struct Workspace {
-    explicit Workspace(const Slicer& slicer)
+    explicit Workspace(const SlicedPredictor& slicer)
         : conditions(slicer.conditions_), reach(slicer.most_nodes_) {}
 
     void find(const SlicedTree& tree, i64 place) {
@@ -231,8 +232,9 @@ class Slicer final : public Predictor {
 
 }  // namespace
 
-std::unique_ptr<Predictor> make_slicer(const ForestView& forest, const UsedColumns& used) {
-  return std::make_unique<Slicer>(forest, used, std::vector<Condition>(forest.n_nodes()));
+std::unique_ptr<Predictor> make_sliced_predictor(const ForestView& forest,
+                                                 const UsedColumns& used) {
+  return std::make_unique<SlicedPredictor>(forest, used, std::vector<Condition>(forest.n_nodes()));
 }
 
 }  // namespace gbdist

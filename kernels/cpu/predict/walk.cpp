@@ -19,7 +19,7 @@ constexpr i64 kTreeRowsPerTask = 1 << 14;
 constexpr i32 kBlindLevels = 8;  // Deeper trees are often lopsided: stop once no row has moved.
 
 template <typename T>
-struct Step {
+struct FlatNode {
   T limit;  // NaN if the comparison sends nothing to the first child.
   T sign;
   i32 column;  // For a sparse matrix, its slot.
@@ -42,7 +42,7 @@ struct CategoryTest {
 };
 
 template <typename T>
-Step<T> step_of(const ForestNode& node, i32 column, i32 first) {
+FlatNode<T> flatten(const ForestNode& node, i32 column, i32 first) {
   constexpr T kNever = std::numeric_limits<T>::quiet_NaN();
   constexpr T kInfinity = std::numeric_limits<T>::infinity();
   if (node.feature < 0 || node.category_count > 0) return {kNever, 1, column, first};
@@ -52,11 +52,12 @@ Step<T> step_of(const ForestNode& node, i32 column, i32 first) {
 }
 
 template <typename Form>
-class Walker final : public Predictor {
+class WalkingPredictor final : public Predictor {
   using T = typename Form::Value;
 
  public:
-  Walker(const ForestView& forest, const UsedColumns& used) : forest_(forest), used_(used) {
+  WalkingPredictor(const ForestView& forest, const UsedColumns& used)
+      : forest_(forest), used_(used) {
     steps_.reserve(forest.n_nodes());
     values_.reserve(forest.n_nodes());
     origins_.reserve(forest.n_nodes());
@@ -64,7 +65,7 @@ class Walker final : public Predictor {
   }
 
   void run(ThreadPool& pool, const Matrix& any, i64 begin, i64 end,
-           Destination destination) const override {
+           PredictionOutput destination) const override {
     const Form& matrix = std::get<Form>(any);
     const i64 width = larger<i64>(used_.size(), 1);
     const i64 fitting = kBlockBytes / (width * sizeof(T));
@@ -94,7 +95,7 @@ class Walker final : public Predictor {
   }
 
  private:
-  struct Tree {
+  struct TreeExtent {
     i64 start;
     i64 first_test;  // -1 if the tree has no category split.
     i32 depth;
@@ -102,7 +103,7 @@ class Walker final : public Predictor {
 
   void add_tree(i64 start) {
     const ForestNode* nodes = forest_.nodes + start;
-    Tree tree = {start, -1, 0};
+    TreeExtent tree = {start, -1, 0};
     bool has_sets = false;
     origins_.push_back(0);
     for (i32 index = 0, level_end = 1; start + index < static_cast<i64>(origins_.size()); ++index) {
@@ -111,12 +112,12 @@ class Walker final : public Predictor {
       const ForestNode& node = nodes[origins_[start + index]];
       values_.push_back(node.value);
       if (node.feature < 0) {
-        steps_.push_back(step_of<T>(node, 0, index - 1));
+        steps_.push_back(flatten<T>(node, 0, index - 1));
         continue;
       }
       has_sets |= node.category_count > 0;
       const i32 column = Form::kSparse ? used_.slot(node.feature) : node.feature;
-      steps_.push_back(step_of<T>(node, column, next));
+      steps_.push_back(flatten<T>(node, column, next));
       origins_.push_back(node.left + node.missing_left);
       origins_.push_back(node.left + !node.missing_left);
     }
@@ -135,10 +136,10 @@ class Walker final : public Predictor {
   }
 
   void run_block(const DenseMatrix<T>& block, i64 first_row, i64 total_rows,
-                 Destination destination) const {
+                 PredictionOutput destination) const {
     u32 at[kMaxBlockRows];
     for (i64 index = 0, output = 0; index < forest_.n_trees; ++index) {
-      const Tree& tree = trees_[index];
+      const TreeExtent& tree = trees_[index];
       tree.first_test < 0 ? walk<false>(tree, block, at) : walk<true>(tree, block, at);
       if (destination.scores) {
         double* scores = destination.scores + output * total_rows + first_row;
@@ -154,11 +155,11 @@ class Walker final : public Predictor {
   }
 
   template <bool kHasSets>
-  void walk(const Tree& tree, const DenseMatrix<T> block, u32* __restrict at) const {
-    const Step<T>* steps = steps_.data() + tree.start;
+  void walk(const TreeExtent& tree, const DenseMatrix<T> block, u32* __restrict at) const {
+    const FlatNode<T>* steps = steps_.data() + tree.start;
     const CategoryTest* tests = kHasSets ? tests_.data() + tree.first_test : nullptr;
     const auto child = [&](u32 node, i64 row) -> u32 {
-      const Step<T>& step = steps[node];
+      const FlatNode<T>& step = steps[node];
       const T value = block.at(row, step.column);
       u32 second = !(value * step.sign <= step.limit);
       if constexpr (kHasSets) second &= ~tests[node].goes_first(value);
@@ -181,8 +182,8 @@ class Walker final : public Predictor {
 
   const ForestView forest_;
   const UsedColumns& used_;
-  std::vector<Tree> trees_;
-  std::vector<Step<T>> steps_;
+  std::vector<TreeExtent> trees_;
+  std::vector<FlatNode<T>> steps_;
   std::vector<double> values_;
   std::vector<i32> origins_;  // Each step's node, within its tree.
   std::vector<CategoryTest> tests_;
@@ -190,11 +191,11 @@ class Walker final : public Predictor {
 
 }  // namespace
 
-std::unique_ptr<Predictor> make_walker(const ForestView& forest, const UsedColumns& used,
-                                       const Matrix& form) {
+std::unique_ptr<Predictor> make_walking_predictor(const ForestView& forest, const UsedColumns& used,
+                                                  const Matrix& form) {
   return std::visit(
       [&](auto matrix) -> std::unique_ptr<Predictor> {
-        return std::make_unique<Walker<decltype(matrix)>>(forest, used);
+        return std::make_unique<WalkingPredictor<decltype(matrix)>>(forest, used);
       },
       form);
 }

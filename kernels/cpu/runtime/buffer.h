@@ -1,5 +1,5 @@
-// Large arrays straight from the kernel: zeroed, on huge pages where it allows, resident only where
-// they are touched, and given back whole when they are dropped.
+// Large arrays from mmap. They start as zeros, use huge pages where Linux allows, take memory only
+// where they are touched, and return all of it to the system when they are destroyed.
 #pragma once
 
 #include <sys/mman.h>

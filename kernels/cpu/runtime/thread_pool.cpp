@@ -20,7 +20,7 @@ bool spin_until(Ready ready) {
 
 }  // namespace
 
-struct ThreadPool::Crew {
+struct ThreadPool::Workers {
   std::mutex mutex;
   std::condition_variable started, finished;
   std::vector<std::thread> threads;
@@ -67,52 +67,52 @@ ThreadPool::ThreadPool(int n_threads) : n_threads_(larger(n_threads, 1)) {}
 ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
-  if (!crew_) return;
+  if (!workers_) return;
   if (owner_ != getpid()) {
-    static_cast<void>(crew_.release());  // Its threads and locks belong to the parent process.
+    static_cast<void>(workers_.release());  // Its threads and locks belong to the parent process.
     return;
   }
   {
-    std::lock_guard<std::mutex> lock(crew_->mutex);
-    crew_->stopping = true;
-    ++crew_->generation;
+    std::lock_guard<std::mutex> lock(workers_->mutex);
+    workers_->stopping = true;
+    ++workers_->generation;
   }
-  crew_->started.notify_all();
-  for (std::thread& thread : crew_->threads) thread.join();
-  crew_.reset();
+  workers_->started.notify_all();
+  for (std::thread& thread : workers_->threads) thread.join();
+  workers_.reset();
 }
 
 void ThreadPool::run(i64 n_items, void* context, Call call) {
   if (owner_ != getpid()) stop();
-  if (!crew_) {
+  if (!workers_) {
     owner_ = getpid();
-    crew_ = std::make_unique<Crew>();
+    workers_ = std::make_unique<Workers>();
     for (int thread = 1; thread < n_threads_; ++thread) {
-      crew_->threads.emplace_back(&Crew::work, crew_.get(), thread);
+      workers_->threads.emplace_back(&Workers::work, workers_.get(), thread);
     }
   }
-  Crew& crew = *crew_;
-  std::unique_lock<std::mutex> lock(crew.mutex);
-  crew.n_items = n_items;
-  crew.context = context;
-  crew.call = call;
-  crew.next = 0;
-  crew.error = nullptr;
-  crew.open = true;
+  Workers& workers = *workers_;
+  std::unique_lock<std::mutex> lock(workers.mutex);
+  workers.n_items = n_items;
+  workers.context = context;
+  workers.call = call;
+  workers.next = 0;
+  workers.error = nullptr;
+  workers.open = true;
   lock.unlock();
-  ++crew.generation;
+  ++workers.generation;
   lock.lock();  // A worker is now either waiting, or yet to look at the generation.
   lock.unlock();
-  crew.started.notify_all();
+  workers.started.notify_all();
 
-  crew.take_items(0);
+  workers.take_items(0);
 
-  const auto all_left = [&] { return crew.helping == 0; };
+  const auto all_left = [&] { return workers.helping == 0; };
   spin_until(all_left);
   lock.lock();
-  crew.open = false;
-  crew.finished.wait(lock, all_left);
-  if (crew.error) std::rethrow_exception(crew.error);
+  workers.open = false;
+  workers.finished.wait(lock, all_left);
+  if (workers.error) std::rethrow_exception(workers.error);
 }
 
 }  // namespace gbdist

@@ -1,5 +1,5 @@
-// A small pool whose workers spin only briefly, so that ranks can share cores, and which can be
-// dropped in a forked child, where OpenMP would hang.
+// A small thread pool. Its workers spin only briefly before they sleep, so that ranks can share
+// cores. Unlike OpenMP's, it does not hang in a forked child.
 #pragma once
 
 #include <sys/types.h>
@@ -38,7 +38,7 @@ class ThreadPool {
     });
   }
 
-  // Calls body(begin, end, thread) on stretches of `grain` that cover [0, length).
+  // Calls body(begin, end, thread) on ranges of `grain` items that cover [0, length).
   template <typename Body>
   void for_ranges(i64 length, i64 grain, Body&& body) {
     for_each((length + grain - 1) / grain, [&](i64 item, int thread) {
@@ -51,13 +51,13 @@ class ThreadPool {
 
  private:
   using Call = void (*)(void*, i64, int);
-  struct Crew;
+  struct Workers;
 
   void run(i64 n_items, void* context, Call call);
 
   int n_threads_;
   pid_t owner_ = 0;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Workers> workers_;
 };
 
 }  // namespace gbdist

@@ -14,14 +14,14 @@ namespace {
 constexpr i64 kTileRows = 256;
 constexpr i64 kGrain = 32 * kTileRows;
 
-struct Tile {
+struct DerivativeTile {
   double gradients[kTileRows];
   double hessians[kTileRows];
 };
 
 template <i32 kKind>
 void fill_tile(double parameter, double quantile, const double* labels, const double* scores,
-               i64 size, Tile& __restrict tile) {
+               i64 size, DerivativeTile& __restrict tile) {
   for (i64 i = 0; i < size; ++i) {
     const Derivatives d = derivatives(kKind, parameter, quantile, labels[i], scores[i]);
     tile.gradients[i] = d.gradient;
@@ -31,7 +31,7 @@ void fill_tile(double parameter, double quantile, const double* labels, const do
 
 // The kind is made a constant, so that the loop has no branch and vectorises.
 void fill_tile(const Loss& loss, double quantile, const double* labels, const double* scores,
-               i64 size, Tile& tile) {
+               i64 size, DerivativeTile& tile) {
   const double p = loss.parameter;
   vectorised([&] {
     switch (loss.kind) {
@@ -70,7 +70,7 @@ struct SoftmaxTile {
   }
 
   void fill(double factor, double label, const double* labels, const double* scores, i64 size,
-            Tile& __restrict tile) const {
+            DerivativeTile& __restrict tile) const {
     for (i64 i = 0; i < size; ++i) {
       const double probability = Softmax{largest[i], total[i]}.probability(scores[i]);
       const Derivatives d = softmax_derivatives(probability, labels[i] == label, factor);
@@ -102,7 +102,7 @@ void Gradients::for_outputs(i64 begin, i64 end, Use use) const {
   if (loss_.kind == kSupplied && !supplied_gradients_) {
     throw std::logic_error("No derivatives were supplied.");
   }
-  Tile tile;
+  DerivativeTile tile;
   SoftmaxTile softmax;
   for (i64 row = begin; row < end; row += kTileRows) {
     const i64 size = smaller(kTileRows, end - row), stride = targets_.n_rows;

@@ -78,7 +78,7 @@ i32 count_stripes(i64 n_rows, i64 most_nodes, int n_threads) {
 
 }  // namespace
 
-Partition::Cursor::Cursor(const Partition& partition, i32 node, i64 skipped, i64 count)
+RowPartitioner::Cursor::Cursor(const RowPartitioner& partition, i32 node, i64 skipped, i64 count)
     : rows_(partition.rows_.data()), span_(&partition.span(node, 0)), left_(count) {
   while (count > 0 && skipped >= span_->end - span_->begin) {
     skipped -= span_->end - span_->begin;
@@ -87,7 +87,7 @@ Partition::Cursor::Cursor(const Partition& partition, i32 node, i64 skipped, i64
   at_ = span_->begin + skipped;
 }
 
-i32 Partition::Cursor::take(u32* rows, i32 most) {
+i32 RowPartitioner::Cursor::take(u32* rows, i32 most) {
   const i32 total = smaller<i64>(most, left_);
   for (i64 taken = 0; taken < total;) {
     if (at_ == span_->end) at_ = (++span_)->begin;
@@ -100,20 +100,20 @@ i32 Partition::Cursor::take(u32* rows, i32 most) {
   return total;
 }
 
-Partition::Partition(const BinnedMatrix& matrix, i64 most_nodes, int n_threads)
+RowPartitioner::RowPartitioner(const BinnedMatrix& matrix, i64 most_nodes, int n_threads)
     : matrix_(matrix),
       n_stripes_(count_stripes(matrix.n_rows, most_nodes, n_threads)),
       stripe_rows_(divide_up(matrix.n_rows, n_stripes_)),
       rows_(matrix.n_rows),
-      scratch_(n_threads) {}
+      workspaces_(n_threads) {}
 
-i64 Partition::count(i32 node, i32 n_sections) const {
+i64 RowPartitioner::count(i32 node, i32 n_sections) const {
   i64 total = 0;
   for (i32 s = 0; s < n_sections; ++s) total += span(node, s).end - span(node, s).begin;
   return total;
 }
 
-void Partition::reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs) {
+void RowPartitioner::reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs) {
   const bool sampling = draws.row_threshold < 1ull << 32;
   n_sections_ = sampling ? 2 * n_stripes_ : n_stripes_;
   spans_.resize(n_sections_);
@@ -126,17 +126,18 @@ void Partition::reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs,
     const auto is_sampled = [&](u32 row) {
       return row_is_sampled(draws, global_row(runs, n_runs, row));
     };
-    u32* unsampled = scratch_[thread].right_rows.reserve(stripe_rows_);
+    u32* unsampled = workspaces_[thread].right_rows.reserve(stripe_rows_);
     const u32 middle = begin + divide_rows(&rows_[begin], end - begin, unsampled, is_sampled);
     span(0, stripe).end = middle;
     span(0, n_stripes_ + stripe) = {middle, end};
   });
 }
 
-u32 Partition::divide_dense(const Span& part, i32 column, const u8* sides, Scratch& scratch) {
+u32 RowPartitioner::divide_dense(const RowRange& part, i32 column, const u8* sides,
+                                 Workspace& workspace) {
   const auto [cells, stride] = matrix_.dense_column(column);
   const auto divide_by = [&](auto goes_left) {
-    return divide_rows(&rows_[part.begin], part.end - part.begin, scratch.right_rows.data(),
+    return divide_rows(&rows_[part.begin], part.end - part.begin, workspace.right_rows.data(),
                        goes_left);
   };
   if (stride == 1) return divide_by([=, at = cells](u32 row) { return sides[at[row]]; });
@@ -148,7 +149,8 @@ u32 Partition::divide_dense(const Span& part, i32 column, const u8* sides, Scrat
   });
 }
 
-u32 Partition::divide_sparse(const Span& part, i32 column, const u8* sides, Scratch& scratch) {
+u32 RowPartitioner::divide_sparse(const RowRange& part, i32 column, const u8* sides,
+                                  Workspace& workspace) {
   const Column& record = matrix_.columns[column];
   u32* rows = &rows_[part.begin];
   const u32 size = part.end - part.begin, lowest = rows[0];
@@ -160,23 +162,23 @@ u32 Partition::divide_sparse(const Span& part, i32 column, const u8* sides, Scra
   if (last - first > 16ll * size) {  // Searching each row is then less work.
     const u32* positions = matrix_.row_positions.data();
     const i64* starts = matrix_.row_starts.data();
-    return divide_rows(rows, size, scratch.right_rows.data(), [&](u32 row) {
+    return divide_rows(rows, size, workspace.right_rows.data(), [&](u32 row) {
       return sides[sparse_bin(record, positions + starts[row], positions + starts[row + 1])];
     });
   }
-  u8* flipped = scratch.flipped.reserve(stripe_rows_);
+  u8* flipped = workspace.flipped.reserve(stripe_rows_);
   const u8 zero_side = sides[record.zero_bin];
   for (const u32* cell = first; cell < last; ++cell) {
     flipped[*cell - lowest] = sides[matrix_.column_bins[cell - stored]] ^ zero_side;
   }
-  const u32 n_left = divide_rows(rows, size, scratch.right_rows.data(),
+  const u32 n_left = divide_rows(rows, size, workspace.right_rows.data(),
                                  [=](u32 row) { return flipped[row - lowest] ^ zero_side; });
   for (const u32* cell = first; cell < last; ++cell) flipped[*cell - lowest] = 0;
   return n_left;
 }
 
-void Partition::divide(ThreadPool& pool, const std::vector<Node>& nodes,
-                       const std::vector<i32>& opened) {
+void RowPartitioner::divide(ThreadPool& pool, const std::vector<Node>& nodes,
+                            const std::vector<i32>& opened) {
   spans_.resize(nodes.size() * n_sections_);
   sides_.clear();
   side_starts_.clear();
@@ -195,19 +197,19 @@ void Partition::divide(ThreadPool& pool, const std::vector<Node>& nodes,
   const i64 n_groups = smaller(n_opened, divide_up(2 * pool.size(), n_stripes_));
   const i64 n_items = n_stripes_ * n_groups;
   const auto divide_items = [&](i64 first, i64 last, int thread) {
-    Scratch& scratch = scratch_[thread];
-    scratch.right_rows.reserve(stripe_rows_);
+    Workspace& workspace = workspaces_[thread];
+    workspace.right_rows.reserve(stripe_rows_);
     for (i64 item = first; item < last; ++item) {
       const i64 stripe = item % n_stripes_, group = item / n_stripes_;
       for (i64 i = group * n_opened / n_groups; i < (group + 1) * n_opened / n_groups; ++i) {
         const Node& node = nodes[opened[i]];
         const u8* sides = &sides_[side_starts_[i]];
         for (i32 s = stripe; s < n_sections_; s += n_stripes_) {
-          const Span part = span(opened[i], s);
+          const RowRange part = span(opened[i], s);
           u32 middle = part.begin;
           if (part.begin < part.end) {
-            middle += matrix_.sparse ? divide_sparse(part, node.split.column, sides, scratch)
-                                     : divide_dense(part, node.split.column, sides, scratch);
+            middle += matrix_.sparse ? divide_sparse(part, node.split.column, sides, workspace)
+                                     : divide_dense(part, node.split.column, sides, workspace);
           }
           span(node.left, s) = {part.begin, middle};
           span(node.left + 1, s) = {middle, part.end};

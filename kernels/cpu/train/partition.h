@@ -12,27 +12,27 @@
 
 namespace gbdist {
 
-class Partition {
+class RowPartitioner {
  public:
-  struct Span {
+  struct RowRange {
     u32 begin, end;
   };
 
-  // Hands out a node's sampled rows in order.
+  // Iterates over a node's sampled rows in order.
   class Cursor {
    public:
-    Cursor(const Partition& partition, i32 node, i64 skipped, i64 count);
+    Cursor(const RowPartitioner& partition, i32 node, i64 skipped, i64 count);
     // Copies up to `most` rows, and returns how many.
     i32 take(u32* rows, i32 most);
     i64 left() const { return left_; }
 
    private:
     const u32* rows_;
-    const Span* span_;
+    const RowRange* span_;
     i64 at_, left_;
   };
 
-  Partition(const BinnedMatrix& matrix, i64 most_nodes, int n_threads);
+  RowPartitioner(const BinnedMatrix& matrix, i64 most_nodes, int n_threads);
 
   // Puts all rows in the root.
   void reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs);
@@ -49,34 +49,34 @@ class Partition {
   template <typename Visit>
   void for_rows(i32 node, i32 stripe, bool sampled_only, Visit visit) const {
     for (i32 s = stripe; s < (sampled_only ? n_stripes_ : n_sections_); s += n_stripes_) {
-      const Span part = span(node, s);
+      const RowRange part = span(node, s);
       for (u32 at = part.begin; at < part.end; ++at) visit(rows_[at]);
     }
   }
 
  private:
-  struct Scratch {
+  struct Workspace {
     Buffer<u32> right_rows;
     Buffer<u8> flipped;  // For sparse columns; all 0 between uses.
   };
 
-  const Span& span(i32 node, i32 section) const {
+  const RowRange& span(i32 node, i32 section) const {
     return spans_[i64{node} * n_sections_ + section];
   }
-  Span& span(i32 node, i32 section) { return spans_[i64{node} * n_sections_ + section]; }
+  RowRange& span(i32 node, i32 section) { return spans_[i64{node} * n_sections_ + section]; }
   i64 count(i32 node, i32 n_sections) const;
-  u32 divide_dense(const Span& part, i32 column, const u8* sides, Scratch& scratch);
-  u32 divide_sparse(const Span& part, i32 column, const u8* sides, Scratch& scratch);
+  u32 divide_dense(const RowRange& part, i32 column, const u8* sides, Workspace& workspace);
+  u32 divide_sparse(const RowRange& part, i32 column, const u8* sides, Workspace& workspace);
 
   const BinnedMatrix& matrix_;
   i32 n_stripes_;
   i64 stripe_rows_;
   i32 n_sections_ = 0;  // The sampled section of every stripe, then the others if there are any.
   Buffer<u32> rows_;
-  std::vector<Span> spans_;  // [node][section]
-  std::vector<u8> sides_;    // For each opened node, whether each bin of its column goes left.
+  std::vector<RowRange> spans_;  // [node][section]
+  std::vector<u8> sides_;        // For each opened node, whether each bin of its column goes left.
   std::vector<i64> side_starts_;
-  std::vector<Scratch> scratch_;
+  std::vector<Workspace> workspaces_;
 };
 
 }  // namespace gbdist

@@ -58,14 +58,14 @@ void fill_zero_bin(const Column& column, const Sums& total, i32 lanes, i64* bins
 
 // The search of one node.
 template <bool kNative>
-class Scan {
+class SplitScan {
  public:
-  Scan(const Criterion& criterion, const Node& node, Split& best, double* bounds)
+  SplitScan(const Criterion& criterion, const Node& node, Split& best, double* bounds)
       : c_(criterion), node_(node), best_(best), bounds_(bounds) {
     const double own = leaf_score(c_, node.sums, node.lower, node.upper);
     const double needed = larger(c_.gamma * (1.0 - kMargin), magnitude(own) * 0x1p-41);
-    bar_ = own - magnitude(own) * kMargin + needed;
-    if (best.column >= 0) raise_bar();
+    cutoff_ = own - magnitude(own) * kMargin + needed;
+    if (best.column >= 0) raise_cutoff();
   }
 
   void column(i32 index, const Column& column, const RunningSums& sums) {
@@ -77,27 +77,22 @@ class Scan {
       const auto consider = [&](i64 bin) {
         offer(index, column, bin, missing_left, start + sums.at(bin), missing);
       };
-      // The likeliest first, which lifts the bar over most others.
+      // The likeliest first, which lifts the cutoff over most others.
       const u64 highest = bound_scores(sums, start, column.n_bins);
       consider(std::find(bounds_, bounds_ + column.n_bins, from_bits(highest)) - bounds_);
       for (i64 bin = 0; bin < column.n_bins; ++bin) {
-        if (bounds_[bin] >= bar_) consider(bin);
+        if (bounds_[bin] >= cutoff_) consider(bin);
       }
     }
   }
 
  private:
-  struct Candidate {
-    double score;
-    i32 column, bin, missing_left;
-  };
-
   // Constraints and the L1 penalty only lower a score, so they can be left out here. At the NaN bin
   // and in the padding nothing is left for the right child.
   bool any_may_pass(const RunningSums& sums, const Sums& start) const {
     const i64 *gradients = sums.planes, *hessians = sums.planes + sums.length;
     const Sums rest = node_.sums - start;
-    const double lambda = c_.lambda, bar = bar_;
+    const double lambda = c_.lambda, cutoff = cutoff_;
     const i64 least = c_.min_hessian;
     i64 passed = 0;
     for (i64 bin = 0; bin < sums.length; ++bin) {
@@ -105,7 +100,7 @@ class Scan {
       const double a = to_double<kNative>(left) + lambda, b = to_double<kNative>(right) + lambda;
       const double x = to_double<kNative>(start.gradient + gradients[bin]);
       const double y = to_double<kNative>(rest.gradient - gradients[bin]);
-      passed |= (x * x * b + y * y * a >= bar * (a * b)) & (smaller(left, right) >= least);
+      passed |= (x * x * b + y * y * a >= cutoff * (a * b)) & (smaller(left, right) >= least);
     }
     return passed;
   }
@@ -136,7 +131,7 @@ class Scan {
   }
 
   void categories(i32 index, const Column& column, const RunningSums& sums, const Sums& missing) {
-    struct Ranked {
+    struct KeyedBin {
       double key;
       i32 bin;
     } order[kMaxCategoryBins];
@@ -145,7 +140,7 @@ class Scan {
       const Sums own = sums.only(bin);
       if (own.hessian > 0) order[size++] = {category_key(c_, node_.sums, own), bin};
     }
-    std::sort(order, order + size, [](const Ranked& a, const Ranked& b) {
+    std::sort(order, order + size, [](const KeyedBin& a, const KeyedBin& b) {
       return a.key != b.key ? a.key < b.key : a.bin < b.bin;
     });
     bool won = false;
@@ -167,7 +162,7 @@ class Scan {
   // Settling NaN at once changes no later comparison: a column with no NaN has one candidate a bin.
   bool offer(i32 index, const Column& column, i32 bin, i32 missing_left, const Sums& left,
              const Sums& missing) {
-    Candidate candidate = {0.0, index, bin, missing_left};
+    SplitCandidate candidate = {0.0, index, bin, missing_left};
     if (!score_split(c_, node_.sums, node_.lower, node_.upper, column.monotone, left,
                      &candidate.score)) {
       return false;
@@ -176,22 +171,22 @@ class Scan {
     if (repeated || !is_better(candidate, best_)) return false;
     const i32 settled = settle_missing(node_.sums, left, missing, missing_left);
     best_ = {candidate.score, left, index, bin, settled, 0, {}};
-    raise_bar();
+    raise_cutoff();
     return true;
   }
 
-  void raise_bar() { bar_ = larger(bar_, best_.score - magnitude(best_.score) * kMargin); }
+  void raise_cutoff() { cutoff_ = larger(cutoff_, best_.score - magnitude(best_.score) * kMargin); }
 
   const Criterion& c_;
   const Node& node_;
   Split& best_;
   double* bounds_;
-  double bar_;  // A candidate whose bound is lower can't both win and be adopted.
+  double cutoff_;  // A candidate whose bound is lower can't both win and be adopted.
 };
 
 }  // namespace
 
-void Searcher::start(const BinnedMatrix& matrix, const Tree& tree, i32 lanes) {
+void SplitFinder::start(const BinnedMatrix& matrix, const Tree& tree, i32 lanes) {
   matrix_ = &matrix;
   tree_ = &tree;
   lanes_ = lanes;
@@ -200,8 +195,8 @@ void Searcher::start(const BinnedMatrix& matrix, const Tree& tree, i32 lanes) {
   best_.assign(2 * tree.tasks.size(), none);
 }
 
-void Searcher::search(i64 task_index, const i32* columns, i32 n_columns, i32 first_listed,
-                      i64* bins, i64 origin) {
+void SplitFinder::search(i64 task_index, const i32* columns, i32 n_columns, i32 first_listed,
+                         i64* bins, i64 origin) {
   const Tree& tree = *tree_;
   const Task& task = tree.tasks[task_index];
   const i64 unkept_size = divide_up(matrix_->longest * lanes_, 8) * 8;
@@ -212,7 +207,7 @@ void Searcher::search(i64 task_index, const i32* columns, i32 n_columns, i32 fir
                         task.nodes[1] >= 0 && may_split(tree.rules, tree.criterion, *nodes[1])};
 
   const auto search_columns = [&](auto native) {
-    using NodeScan = Scan<decltype(native)::value>;
+    using NodeScan = SplitScan<decltype(native)::value>;
     NodeScan scans[2] = {{tree.criterion, *nodes[0], best_[2 * task_index], bounds},
                          {tree.criterion, *nodes[1], best_[2 * task_index + 1], bounds}};
     for (i32 i = 0; i < n_columns; ++i) {

@@ -1,10 +1,12 @@
-// From a task's summed bins to both siblings' histograms and best splits, a column at a time, while
-// the column is in the first-level cache.
+// Histogram subtraction and the search for both siblings' best splits. Both are done a column at a
+// time, while that column is in the first-level cache.
 //
-// Histograms are kept as running sums, one plane per lane, so that one subtraction gives the
-// sibling's and the scan needs no shuffle. Few columns can beat a node's best split so far. A
-// vector loop with no division rules the others out, by a bound that errs only towards keeping a
-// candidate; what remains is scored by kernels/common/split.h. So every choice is the exact one.
+// A histogram is kept as prefix sums over its bins, with separate arrays for gradients, hessians
+// and counts. One subtraction then gives the sibling's prefix sums, and the scan vectorises.
+//
+// Few columns can beat a node's best split so far. A vector loop with no division computes an upper
+// bound on each column's scores, which rules out the others. The candidates that remain are scored
+// by kernels/common/split.h, so the result is exactly that of scoring all of them.
 #pragma once
 
 #include <vector>
@@ -14,7 +16,7 @@
 namespace gbdist {
 
 // One thread's search.
-class alignas(64) Searcher {
+class alignas(64) SplitFinder {
  public:
   // Forgets the splits found so far.
   void start(const BinnedMatrix& matrix, const Tree& tree, i32 lanes);

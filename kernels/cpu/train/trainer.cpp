@@ -57,7 +57,7 @@ void Trainer::start_tree(i32 output, const TreeDraws& draws, const i32* columns,
   partition.reset(pool, draws, setup_.runs, setup_.n_runs);
   local_root = weigh_rows();
   tree.start(gradients.peaks(output), draws);
-  if (!setup_.ranks.exchanging) tree.set_root(local_root);
+  if (!setup_.ranks.distributed) tree.set_root(local_root);
   step.start_tree({gradients.pairs(output), weighted_.data(), lanes_of(setup_.rules)}, columns,
                   n_columns);
 }
@@ -69,7 +69,7 @@ void Trainer::adopt_splits(const Split* splits, i64 n_splits) {
     for (i64 other = i + size; other < n_splits; other += size) {
       if (is_better(splits[other], *best)) best = splits + other;
     }
-    tree.settle(tree.tasks[i / 2], i % 2, *best);
+    tree.set_best_split(tree.tasks[i / 2], i % 2, *best);
   }
   tree.tasks.clear();
 }
@@ -80,7 +80,7 @@ void Trainer::partition_rows() {
     const std::vector<i32>& opened = tree.open_nodes();
     if (opened.empty()) return;
     partition.divide(pool, tree.nodes, opened);
-    tree.plan_tasks(setup_.ranks.exchanging ? nullptr : &partition);
+    tree.plan_tasks(setup_.ranks.distributed ? nullptr : &partition);
   }
 }
 

@@ -28,7 +28,7 @@ class Trainer {
 
   void start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns);
 
-  // Gives each node its best split. `splits` holds every rank's Step::best_splits in turn.
+  // Gives each node its best split. `splits` holds every rank's TreeStep::best_splits in turn.
   void adopt_splits(const Split* splits, i64 n_splits);
   void partition_rows();
 
@@ -40,9 +40,9 @@ class Trainer {
 
   ThreadPool& pool;
   Gradients gradients;
-  Partition partition;
+  RowPartitioner partition;
   Tree tree;
-  Step step;
+  TreeStep step;
   Sums local_root;
 
  private:

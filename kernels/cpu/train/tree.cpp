@@ -52,7 +52,7 @@ bool Tree::is_full() const {
   return schedule_.max_leaves > 0 && static_cast<i64>(nodes.size() + 1) / 2 >= schedule_.max_leaves;
 }
 
-void Tree::settle(const Task& task, i32 side, const Split& split) {
+void Tree::set_best_split(const Task& task, i32 side, const Split& split) {
   const i32 node = task.nodes[side];
   if (node < 0) return;
   const bool adopted = adopt_split(criterion, split, &nodes[node]);
@@ -85,7 +85,7 @@ const std::vector<i32>& Tree::open_nodes() {
   return opened_;
 }
 
-void Tree::plan_tasks(const Partition* rows) {
+void Tree::plan_tasks(const RowPartitioner* rows) {
   tasks.clear();
   const auto is_live = [&](i32 node) { return may_split(rules, criterion, nodes[node]); };
   for (const i32 parent : opened_) {

@@ -16,7 +16,8 @@ struct Schedule {
   bool subtract;
 };
 
-// A node whose histogram is summed from its rows, and the sibling that gets the parent's remainder.
+// A node whose histogram is summed from its rows, and its sibling, whose histogram is the parent's
+// minus that one.
 struct Task {
   i32 nodes[2];    // The second is -1 if there is no subtraction.
   i64* kept[2];    // Where each keeps its histogram for its own children; null if it need not.
@@ -33,14 +34,15 @@ class Tree {
   void set_root(const Sums& sums);
 
   // Gives a task's node the best split that was found for it.
-  void settle(const Task& task, i32 side, const Split& split);
+  void set_best_split(const Task& task, i32 side, const Split& split);
 
   // Opens the next nodes, and returns them.
   const std::vector<i32>& open_nodes();
 
-  // Makes tasks of their children. Any choice of the sibling to sum gives the same tree: the one
-  // with fewer rows if `rows` is given, and else the lighter, which all ranks agree on.
-  void plan_tasks(const Partition* rows);
+  // Makes tasks of their children. The sibling that is summed from rows is the one with fewer
+  // rows if `rows` is given. Otherwise it is the one with the smaller hessian, on which all ranks
+  // agree. The choice changes no tree.
+  void plan_tasks(const RowPartitioner* rows);
 
   TreeRules rules;
   TreeDraws draws;

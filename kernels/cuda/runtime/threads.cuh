@@ -18,11 +18,12 @@ GBDIST_INLINE void add_global(i64* target, i64 value) {
   if (value != 0) atomicAdd(reinterpret_cast<u64*>(target), static_cast<u64>(value));
 }
 
-// Shared memory has native atomics for 32 bits only. So a cell there keeps the low word of a 64-bit
-// sum, and what this returns, usually 0, is owed to the high word. The cell's old value tells each
-// thread whether its own addition wrapped, so in any order, and for any number of terms,
-//   cell + 2^32 * (all that was returned) = kCellZero + (all values).
-// Starting halfway keeps a sum that hovers around 0 from wrapping again and again.
+// Shared memory has native atomics for 32 bits only. So a cell there holds the low word of a 64-bit
+// sum, and `add_to_cell` returns the carry, usually 0, which the caller must add to the high word.
+// The cell's old value tells each thread whether its own addition wrapped, so in any order, and for
+// any number of terms,
+//   cell + 2^32 * (the sum of the carries) = kCellZero + (the sum of the values).
+// A cell starts in the middle of its range, so that a sum that stays near 0 does not keep wrapping.
 constexpr u32 kCellZero = 1u << 31;
 
 GBDIST_INLINE i32 add_to_cell(u32* cell, i64 value) {

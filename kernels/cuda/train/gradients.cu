@@ -5,7 +5,7 @@
 using namespace gbdist;
 
 // Arrays with outputs are (outputs, rows).
-struct Objective {
+struct LossInputs {
   Loss loss;
   const double* quantiles;
   const double* labels;
@@ -45,11 +45,11 @@ extern "C" __global__ void clear_peaks(Peaks* peaks, i32 n_outputs) {
   for (i64 i = grid_thread(); i < n_outputs; i += grid_threads()) peaks[i] = {0, 0};
 }
 
-extern "C" __global__ void measure_derivatives(Objective objective, Peaks* peaks) {
-  for (i32 output = 0; output < objective.loss.n_outputs; ++output) {
+extern "C" __global__ void measure_derivatives(LossInputs inputs, Peaks* peaks) {
+  for (i32 output = 0; output < inputs.loss.n_outputs; ++output) {
     Peaks found = {0, 0};
-    for (i64 row = grid_thread(); row < objective.n_rows; row += grid_threads()) {
-      const Derivatives d = objective.at(output, row, objective.softmax(row));
+    for (i64 row = grid_thread(); row < inputs.n_rows; row += grid_threads()) {
+      const Derivatives d = inputs.at(output, row, inputs.softmax(row));
       found.gradient = larger(found.gradient, peak_of(d.gradient));
       found.hessian = larger(found.hessian, peak_of(d.hessian));
     }
@@ -58,13 +58,13 @@ extern "C" __global__ void measure_derivatives(Objective objective, Peaks* peaks
   }
 }
 
-extern "C" __global__ void round_derivatives(Objective objective, const Peaks* peaks, int2* pairs) {
-  for (i64 row = grid_thread(); row < objective.n_rows; row += grid_threads()) {
-    const Softmax softmax = objective.softmax(row);
-    for (i32 output = 0; output < objective.loss.n_outputs; ++output) {
+extern "C" __global__ void round_derivatives(LossInputs inputs, const Peaks* peaks, int2* pairs) {
+  for (i64 row = grid_thread(); row < inputs.n_rows; row += grid_threads()) {
+    const Softmax softmax = inputs.softmax(row);
+    for (i32 output = 0; output < inputs.loss.n_outputs; ++output) {
       const GradientPair pair =
-          to_fixed_point(objective.at(output, row, softmax), scales_of(peaks[output]));
-      pairs[output * objective.n_rows + row] = make_int2(pair.gradient, pair.hessian);
+          to_fixed_point(inputs.at(output, row, softmax), scales_of(peaks[output]));
+      pairs[output * inputs.n_rows + row] = make_int2(pair.gradient, pair.hessian);
     }
   }
 }

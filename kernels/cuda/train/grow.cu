@@ -30,27 +30,27 @@ GBDIST_INLINE bool open(const Tree& tree, i32 index, i32 left) {
 }
 
 // For a whole block: puts each thread's slot, unless it is -1, back on the free list.
-GBDIST_INLINE void free_slots(const Tree& tree, i32 slot, Progress* progress) {
-  const i32 at = block_offset(slot >= 0, &progress->n_free_slots);
+GBDIST_INLINE void free_slots(const Tree& tree, i32 slot, TreeCounters* counters) {
+  const i32 at = block_offset(slot >= 0, &counters->n_free_slots);
   if (slot >= 0) tree.free_slots[at] = slot;
 }
 
 // For a whole block: makes task `index` of the children of each thread's `parent`, unless it is -1.
-GBDIST_INLINE void make_tasks(const Tree& tree, i32 parent, i32 index, Progress* progress) {
-  const Place place = parent >= 0 ? tree.places[parent] : Place{0, 0, -1};
+GBDIST_INLINE void make_tasks(const Tree& tree, i32 parent, i32 index, TreeCounters* counters) {
+  const NodeState state = parent >= 0 ? tree.node_states[parent] : NodeState{0, 0, -1};
   const i32 depth = parent >= 0 ? tree.nodes[parent].depth + 1 : 0;
   const bool keeps = parent >= 0 && keeps_histograms(tree, depth);
-  const i32 free_end = block_offset(-keeps, &progress->n_free_slots);
-  const i32 n_chunks = (place.end - place.begin + (kChunkRows - 1ll)) / kChunkRows;
-  const i32 first_chunk = block_offset(n_chunks, &progress->n_chunks);
+  const i32 free_end = block_offset(-keeps, &counters->n_free_slots);
+  const i32 n_chunks = (state.end - state.begin + (kChunkRows - 1ll)) / kChunkRows;
+  const i32 first_chunk = block_offset(n_chunks, &counters->n_chunks);
   if (parent < 0) return;
   const i32 left = tree.nodes[parent].left, lighter = lighter_child(tree.nodes[parent]);
   tree.tasks[index] = {{left + lighter, left + 1 - lighter},
-                       {keeps ? tree.free_slots[free_end - 1] : -1, place.slot},
+                       {keeps ? tree.free_slots[free_end - 1] : -1, state.slot},
                        parent,
                        depth,
-                       place.begin,
-                       place.end,
+                       state.begin,
+                       state.end,
                        first_chunk,
                        lighter == 0};
   tree.task_rows[2 * index] = tree.task_rows[2 * index + 1] = 0;
@@ -85,8 +85,8 @@ GBDIST_INLINE i32 best_ready_node(const Tree& tree, i32 n_nodes) {
 }
 
 // The node of this step at `index`, counting two for each task, or -1.
-GBDIST_INLINE i32 step_node(const Tree& tree, const Progress& progress, i32 index) {
-  return index < 2 * progress.n_tasks ? tree.tasks[index / 2].nodes[index % 2] : -1;
+GBDIST_INLINE i32 step_node(const Tree& tree, const TreeCounters& counters, i32 index) {
+  return index < 2 * counters.n_tasks ? tree.tasks[index / 2].nodes[index % 2] : -1;
 }
 
 }  // namespace
@@ -99,7 +99,7 @@ extern "C" __global__ void start_tree(Tree tree) {
   const bool keeps = keeps_histograms(tree, 0);
   const i32 n_rows = tree.rows.n_rows, n_free = tree.n_slots - keeps;
   *tree.criterion = make_criterion(tree.rules, *tree.peaks);
-  *tree.progress = {1, 1, 0, 0, n_free, {}};
+  *tree.counters = {1, 1, 0, 0, n_free, {}};
   tree.tasks[0] = {{0, -1}, {keeps ? n_free : -1, -1}, -1, 0, 0, n_rows, 0, 0};
   tree.task_rows[0] = tree.task_rows[1] = 0;
   tree.root_sums[0] = tree.root_sums[1] = tree.root_sums[2] = 0;
@@ -107,7 +107,7 @@ extern "C" __global__ void start_tree(Tree tree) {
 }
 
 // One thread, once the root's sums are global.
-extern "C" __global__ void plant_root(Tree tree) {
+extern "C" __global__ void init_root(Tree tree) {
   const Sums sums = {tree.root_sums[0], tree.root_sums[1], tree.root_sums[2]};
   tree.nodes[0] = make_root(tree.rules, *tree.criterion, tree.draws, sums);
 }
@@ -115,51 +115,52 @@ extern "C" __global__ void plant_root(Tree tree) {
 // Opens every node that found a split. Those whose children need a task go on a stack, and the top
 // of the stack makes the next step.
 extern "C" __global__ void __launch_bounds__(kBlock) open_all(Tree tree) {
-  Progress progress = *tree.progress;
-  for (i32 first = 0; first < 2 * progress.n_tasks; first += blockDim.x) {
-    const i32 node = step_node(tree, progress, first + threadIdx.x);
+  TreeCounters counters = *tree.counters;
+  for (i32 first = 0; first < 2 * counters.n_tasks; first += blockDim.x) {
+    const i32 node = step_node(tree, counters, first + threadIdx.x);
     const bool splits = node >= 0 && is_ready(tree, node);
-    const i32 left = block_offset(2 * splits, &progress.n_nodes);
+    const i32 left = block_offset(2 * splits, &counters.n_nodes);
     const bool waits = splits && open(tree, node, left);
-    const i32 at = block_offset(waits, &progress.n_waiting);
+    const i32 at = block_offset(waits, &counters.n_waiting);
     if (waits) tree.waiting[at] = node;
-    free_slots(tree, node >= 0 && !waits ? tree.places[node].slot : -1, &progress);
+    free_slots(tree, node >= 0 && !waits ? tree.node_states[node].slot : -1, &counters);
   }
   __syncthreads();
-  progress.n_nodes = smaller(progress.n_nodes, tree.max_nodes);
-  progress.n_tasks = smaller(progress.n_waiting, tree.max_width);
-  progress.n_waiting -= progress.n_tasks;
-  progress.n_chunks = 0;
-  for (i32 first = 0; first < progress.n_tasks; first += blockDim.x) {
+  counters.n_nodes = smaller(counters.n_nodes, tree.max_nodes);
+  counters.n_tasks = smaller(counters.n_waiting, tree.max_width);
+  counters.n_waiting -= counters.n_tasks;
+  counters.n_chunks = 0;
+  for (i32 first = 0; first < counters.n_tasks; first += blockDim.x) {
     const i32 index = first + threadIdx.x;
-    const i32 parent = index < progress.n_tasks ? tree.waiting[progress.n_waiting + index] : -1;
-    make_tasks(tree, parent, index, &progress);
+    const i32 parent = index < counters.n_tasks ? tree.waiting[counters.n_waiting + index] : -1;
+    make_tasks(tree, parent, index, &counters);
   }
-  if (threadIdx.x == 0) *tree.progress = progress;
+  if (threadIdx.x == 0) *tree.counters = counters;
 }
 
 // Opens the best nodes, one after another, until one needs a task or the tree has all its leaves.
 extern "C" __global__ void __launch_bounds__(kBlock) open_best(Tree tree) {
-  Progress progress = *tree.progress;
-  if (progress.n_tasks == 0) return;
-  const i32 node = step_node(tree, progress, threadIdx.x);
-  free_slots(tree, node >= 0 && !is_ready(tree, node) ? tree.places[node].slot : -1, &progress);
+  TreeCounters counters = *tree.counters;
+  if (counters.n_tasks == 0) return;
+  const i32 node = step_node(tree, counters, threadIdx.x);
+  free_slots(tree, node >= 0 && !is_ready(tree, node) ? tree.node_states[node].slot : -1,
+             &counters);
   const i32 max_nodes = smaller<i64>(2ll * tree.max_leaves - 1, tree.max_nodes);
   i32 parent = -1;
-  while (parent < 0 && progress.n_nodes < max_nodes) {
-    const i32 best = best_ready_node(tree, progress.n_nodes);
+  while (parent < 0 && counters.n_nodes < max_nodes) {
+    const i32 best = best_ready_node(tree, counters.n_nodes);
     if (best < 0) break;
     const bool needs_task =
-        __syncthreads_or(threadIdx.x == 0 && open(tree, best, progress.n_nodes));
-    progress.n_nodes += 2;
-    if (needs_task && progress.n_nodes < max_nodes) {
+        __syncthreads_or(threadIdx.x == 0 && open(tree, best, counters.n_nodes));
+    counters.n_nodes += 2;
+    if (needs_task && counters.n_nodes < max_nodes) {
       parent = best;
     } else {
-      free_slots(tree, threadIdx.x == 0 ? tree.places[best].slot : -1, &progress);
+      free_slots(tree, threadIdx.x == 0 ? tree.node_states[best].slot : -1, &counters);
     }
   }
-  progress.n_tasks = parent >= 0;
-  progress.n_chunks = 0;
-  make_tasks(tree, threadIdx.x == 0 ? parent : -1, 0, &progress);
-  if (threadIdx.x == 0) *tree.progress = progress;
+  counters.n_tasks = parent >= 0;
+  counters.n_chunks = 0;
+  make_tasks(tree, threadIdx.x == 0 ? parent : -1, 0, &counters);
+  if (threadIdx.x == 0) *tree.counters = counters;
 }

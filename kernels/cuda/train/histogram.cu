@@ -22,14 +22,14 @@
 using namespace gbdist;
 
 // Where a column of the rows being summed is in a histogram. Its size is 0 if it has no place.
-struct alignas(8) Span {
+struct alignas(8) BinRange {
   i32 offset;
   i32 size;
 };
 
 struct Tiling {
   BinnedRows rows;  // The tree's, or a copy of its sampled columns.
-  const Span* spans;
+  const BinRange* spans;
   i32 n_tiles;
   i32 row_threads;  // A power of two: for dense rows, the words of a tile.
   i32 shared_bins;  // Higher bins go straight to global memory.
@@ -57,7 +57,7 @@ GBDIST_INLINE u32 cost_of(u32 n_rows) {
   return n_rows < kDirectRows ? kDirectCost * n_rows : n_rows + kFlushRows;
 }
 
-struct Term {
+struct RowGradient {
   i64 gradient;
   i64 hessian;
 };
@@ -67,7 +67,7 @@ struct Carries {
   i32 hessian;
 };
 
-GBDIST_INLINE Term term_of(const Tree& tree, u32 row) {
+GBDIST_INLINE RowGradient term_of(const Tree& tree, u32 row) {
   if (WEIGHTED) {
     const longlong2 pair = __ldg(tree.weighted_pairs + row);
     return {pair.x, pair.y};
@@ -77,7 +77,7 @@ GBDIST_INLINE Term term_of(const Tree& tree, u32 row) {
 }
 
 // The bins that a thread has of one row, shuffled so that it starts at its own column of the tile.
-struct Word {
+struct BinWord {
   u64 bins;
   u32 first_column;
 
@@ -86,17 +86,17 @@ struct Word {
 };
 
 // One block's part of one histogram.
-struct Tile {
+struct HistogramTile {
   u32* cells;
   i64* histogram;
-  const Span* spans;
+  const BinRange* spans;
   i32 n_columns;
   i32 n_bins;
 
   GBDIST_INLINE i32 plane_size() const { return n_bins * n_columns; }
   GBDIST_INLINE bool holds(u32 bin) const { return BIN_BYTES == 1 || bin < n_bins; }
 
-  GBDIST_INLINE u32* cell(const Word& word, i32 j, i32 plane) const {
+  GBDIST_INLINE u32* cell(const BinWord& word, i32 j, i32 plane) const {
     // In bytes, and with the XOR last, since that compiles to the fewest instructions.
     const u32 offset = (word.bin(j) * (4 * n_columns) + 4 * word.first_column) ^ (4 * j);
     return reinterpret_cast<u32*>(reinterpret_cast<u8*>(cells + plane * plane_size()) + offset);
@@ -104,7 +104,7 @@ struct Tile {
 
   // Null for a column that the tree leaves out.
   GBDIST_INLINE i64* global_sums(u32 column, u32 bin) const {
-    const Span span = spans[column];
+    const BinRange span = spans[column];
     return bin < span.size ? histogram + static_cast<i64>(span.offset + bin) * kLanes : nullptr;
   }
 
@@ -123,7 +123,7 @@ struct Tile {
   }
 
   // All of a word's atomics are issued before any of their results is waited for.
-  GBDIST_INLINE void add(const Word& word, const Term& term) const {
+  GBDIST_INLINE void add(const BinWord& word, const RowGradient& term) const {
     Carries carries[kWordBins] = {};
     bool holds_all = true;
 #pragma unroll
@@ -141,7 +141,7 @@ struct Tile {
   }
 
   // Adds the bins from `lowest` on to global memory.
-  GBDIST_INLINE void add_directly(const Word& word, const Term& term, u32 lowest) const {
+  GBDIST_INLINE void add_directly(const BinWord& word, const RowGradient& term, u32 lowest) const {
 #pragma unroll 1
     for (i32 j = 0; j < kWordBins; ++j) {
       if (word.bin(j) < lowest) continue;
@@ -149,7 +149,7 @@ struct Tile {
     }
   }
 
-  GBDIST_INLINE void keep(const Word& word, const Carries* carries) const {
+  GBDIST_INLINE void keep(const BinWord& word, const Carries* carries) const {
 #pragma unroll
     for (i32 j = 0; j < kWordBins; ++j) {
       if (carries[j].gradient) atomicAdd(cell(word, j, kLanes), u32(carries[j].gradient));
@@ -159,7 +159,7 @@ struct Tile {
 
   // These carries are 0 or have their term's sign and size 1, so they gather into one set of bits,
   // and the usual case takes one branch.
-  GBDIST_INLINE void spill(const Word& word, const Carries* carries) const {
+  GBDIST_INLINE void spill(const BinWord& word, const Carries* carries) const {
     i32 gradients = 0, hessians = 0;
 #pragma unroll
     for (i32 j = kWordBins - 1; j >= 0; --j) {
@@ -201,10 +201,10 @@ GBDIST_INLINE void for_each_word(const Tree& tree, const Tiling& tiling, i32 fir
   const u32 team = threadIdx.x / tiling.row_threads, n_teams = blockDim.x / tiling.row_threads;
   if (kSparse) {
     for (u32 i = team; i < n_rows; i += n_teams) {
-      const Term term = term_of(tree, rows[i]);
+      const RowGradient term = term_of(tree, rows[i]);
       const i64 begin = binned.row_starts[rows[i]], end = binned.row_starts[rows[i] + 1];
       for (i64 cell = begin + member; cell < end; cell += tiling.row_threads) {
-        add(Word{binned.cells[cell], 0}, term);
+        add(BinWord{binned.cells[cell], 0}, term);
       }
     }
     return;
@@ -215,7 +215,7 @@ GBDIST_INLINE void for_each_word(const Tree& tree, const Tiling& tiling, i32 fir
   const u32 selector = 0x3210 ^ (turn * BIN_BYTES * 0x1111);  // Puts bin j ^ turn at j.
   for (u32 first = team; first < n_rows; first += kRowsInFlight * n_teams) {
     u64 bins[kRowsInFlight];
-    Term terms[kRowsInFlight];
+    RowGradient terms[kRowsInFlight];
 #pragma unroll
     for (i32 k = 0; k < kRowsInFlight; ++k) {
       // Reading the last row again past the end keeps all the loads clear of branches.
@@ -229,21 +229,21 @@ GBDIST_INLINE void for_each_word(const Tree& tree, const Tiling& tiling, i32 fir
       const u32 low = bins[k], high = bins[k] >> 32;
       const u64 shuffled = __byte_perm(low, high, selector) | u64{__byte_perm(high, low, selector)}
                                                                   << 32;
-      add(Word{shuffled, member * kWordBins + turn}, terms[k]);
+      add(BinWord{shuffled, member * kWordBins + turn}, terms[k]);
     }
   }
 }
 
-GBDIST_INLINE void sum_rows(const Tree& tree, const Tiling& tiling, const Tile& tile,
+GBDIST_INLINE void sum_rows(const Tree& tree, const Tiling& tiling, const HistogramTile& tile,
                             i32 first_word, const i32* rows, i32 n_rows) {
   if (n_rows < kDirectRows) {
     return for_each_word(tree, tiling, first_word, rows, n_rows,
-                         [&](Word word, Term term) { tile.add_directly(word, term, 0); });
+                         [&](BinWord word, RowGradient term) { tile.add_directly(word, term, 0); });
   }
   tile.clear();
   __syncthreads();
   for_each_word(tree, tiling, first_word, rows, n_rows,
-                [&](Word word, Term term) { tile.add(word, term); });
+                [&](BinWord word, RowGradient term) { tile.add(word, term); });
   __syncthreads();
   tile.flush();
   __syncthreads();
@@ -254,7 +254,7 @@ GBDIST_INLINE void sum_rows(const Tree& tree, const Tiling& tiling, const Tile& 
 // Neighbouring blocks take the same rows, so between them they use all of each line they fetch.
 extern "C" __global__ void __launch_bounds__(1024, 1) build_histograms(Tree tree, Tiling tiling) {
   extern __shared__ u32 cells[];
-  const i32 n_sides = 2 * tree.progress->n_tasks, step = tree.subtract ? 2 : 1;
+  const i32 n_sides = 2 * tree.counters->n_tasks, step = tree.subtract ? 2 : 1;
   // The root's side 1 is the rows that were not sampled.
   const i32 end = tree.tasks[0].parent < 0 ? smaller(n_sides, 1) : n_sides;
   u32 total = 0;
@@ -263,8 +263,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) build_histograms(Tree tree
   const u32 share = larger<u32>((total + n_shares - 1) / n_shares, tiling.min_share);
 
   const i32 first_word = blockIdx.x % tiling.n_tiles * tiling.row_threads;
-  Tile tile = {cells, nullptr, tiling.spans + first_word * kWordBins,
-               kSparse ? 1 : tiling.row_threads * kWordBins, tiling.shared_bins};
+  HistogramTile tile = {cells, nullptr, tiling.spans + first_word * kWordBins,
+                        kSparse ? 1 : tiling.row_threads * kWordBins, tiling.shared_bins};
   // In units of cost: what is still to pass over, and then to take.
   u32 skip = blockIdx.x / tiling.n_tiles * share, take = share;
   for (i32 i = 0; i < end && take > 0; i += step) {

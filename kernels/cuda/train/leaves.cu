@@ -57,7 +57,7 @@ struct SumCache {
 // leaf in `order`, which the tree no longer needs.
 extern "C" __global__ void __launch_bounds__(kBlock) finish_tree(Tree tree, i32 add_to_scores) {
   __shared__ i32 counts[kSharedCounts];
-  const i32 n_counts = smaller(tree.progress->n_nodes, kSharedCounts);
+  const i32 n_counts = smaller(tree.counters->n_nodes, kSharedCounts);
   for (i32 node = threadIdx.x; node < n_counts; node += blockDim.x) counts[node] = 0;
   __syncthreads();
   for (i64 row = grid_thread(); row < tree.rows.n_rows; row += grid_threads()) {
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(kBlock) finish_tree(Tree tree, i32 
     if (node < kSharedCounts) {
       atomicAdd(&counts[node], 1);
     } else {
-      atomicAdd(&tree.nodes[node].unused, 1);
+      atomicAdd(&tree.nodes[node].local_rows, 1);
     }
     if (add_to_scores) {
       tree.scores[row] += tree.nodes[node].value;
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kBlock) finish_tree(Tree tree, i32 
   }
   __syncthreads();
   for (i32 node = threadIdx.x; node < n_counts; node += blockDim.x) {
-    if (counts[node]) atomicAdd(&tree.nodes[node].unused, counts[node]);
+    if (counts[node]) atomicAdd(&tree.nodes[node].local_rows, counts[node]);
   }
 }
 

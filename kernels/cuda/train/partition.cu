@@ -7,7 +7,7 @@ using namespace gbdist;
 namespace {
 
 // A thread's rows of a chunk. Each warp has a stretch of its own, so rows stay nearly in order.
-struct Chunk {
+struct ThreadRows {
   i32 rows[kRowsPerThread];  // -1 past the end.
   u32 front;                 // Bit i says that rows[i] is of side 0.
 };
@@ -18,7 +18,7 @@ GBDIST_INLINE i64 position_in_chunk(i32 item) {
 
 // For a whole block: writes the chunk's `size` rows to the two ends of what is left of a task's
 // range. `filled` counts what the two ends hold.
-GBDIST_INLINE void scatter(const Chunk& chunk, i64 size, i32* begin, i32* end, i32* filled) {
+GBDIST_INLINE void scatter(const ThreadRows& chunk, i64 size, i32* begin, i32* end, i32* filled) {
   __shared__ i32 warp_fronts[kBlock / kWarp];
   __shared__ i32 taken[2];
   const i32 before_warp = warp() * kRowsPerThread * kWarp;
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(kBlock) sample_rows(Tree tree) {
   const i64 n_rows = tree.rows.n_rows;
   Sums sums = {};
   for (i64 first = 1ll * blockIdx.x * kChunkRows; first < n_rows; first += gridDim.x * kChunkRows) {
-    Chunk chunk = {};
+    ThreadRows chunk = {};
 #pragma unroll
     for (i32 item = 0; item < kRowsPerThread; ++item) {
       const i64 row = first + position_in_chunk(item);
@@ -91,10 +91,10 @@ extern "C" __global__ void __launch_bounds__(kBlock) sample_rows(Tree tree) {
 
 // Divides the rows of every task's parent.
 extern "C" __global__ void __launch_bounds__(kBlock) partition_rows(Tree tree) {
-  const Progress progress = *tree.progress;
-  for (i32 piece = blockIdx.x; piece < progress.n_chunks; piece += gridDim.x) {
+  const TreeCounters counters = *tree.counters;
+  for (i32 piece = blockIdx.x; piece < counters.n_chunks; piece += gridDim.x) {
     const i32 index =
-        last_at_most(piece, progress.n_tasks, [&](i64 t) { return tree.tasks[t].first_chunk; });
+        last_at_most(piece, counters.n_tasks, [&](i64 t) { return tree.tasks[t].first_chunk; });
     const Task task = tree.tasks[index];
     const Route route = tree.routes[task.parent];
     const i32 first = task.begin + (piece - task.first_chunk) * kChunkRows;
@@ -102,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(kBlock) partition_rows(Tree tree) {
     const i32* source = tree.rows_at(task.depth - 1) + first;
 
     // Three loops, so that a thread has all its loads of one kind in flight together.
-    Chunk chunk = {};
+    ThreadRows chunk = {};
     i32 bins[kRowsPerThread];
 #pragma unroll
     for (i32 item = 0; item < kRowsPerThread; ++item) {

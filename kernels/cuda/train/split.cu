@@ -9,37 +9,29 @@ namespace {
 
 constexpr i32 kStagedBins = kMaxCategoryBins;
 
-struct Stage {
+struct StagedColumn {
   Sums bins[kStagedBins];
   double keys[kStagedBins];
   u8 positions[kStagedBins];
 };
 
-// The fields that `is_better` compares.
-struct Rank {
-  double score;
-  i32 column;
-  i32 bin;
-  i32 missing_left;
-};
-
-constexpr Rank kNoSplit = {0.0, -1, 0, 0};
+constexpr SplitCandidate kNoSplit = {0.0, -1, 0, 0};
 
 // The lane with the best of the lanes' candidates, of which there is at least one.
-GBDIST_INLINE i32 best_lane(const Rank& own) {
-  Rank best = own;
+GBDIST_INLINE i32 best_lane(const SplitCandidate& own) {
+  SplitCandidate best = own;
   for (i32 step = 1; step < kWarp; step *= 2) {
     const i64 ties = (1ll * best.column * (1ll << 32)) | (2 * best.bin + best.missing_left);
     const i64 other_ties = __shfl_xor_sync(kAllLanes, ties, step);
-    const Rank other = {__shfl_xor_sync(kAllLanes, best.score, step), i32(other_ties >> 32),
-                        i32(other_ties) / 2, i32(other_ties) % 2};
+    const SplitCandidate other = {__shfl_xor_sync(kAllLanes, best.score, step),
+                                  i32(other_ties >> 32), i32(other_ties) / 2, i32(other_ties) % 2};
     if (is_better(other, best)) best = other;
   }
   return __ffs(__ballot_sync(kAllLanes, own.column >= 0 && !is_better(best, own))) - 1;
 }
 
 // One column of one node's histogram: `sums`, less `sibling` if that is not null.
-struct Bins {
+struct ColumnHistogram {
   const i64* sums;
   const i64* sibling;
   i32 lanes;
@@ -56,7 +48,7 @@ struct Bins {
 };
 
 // A lane's search of one column of one node.
-struct Search {
+struct SplitScan {
   Criterion criterion;
   Sums total;
   double lower;
@@ -64,14 +56,14 @@ struct Search {
   Sums missing;
   i32 column;
   i32 monotone;
-  Rank best;
+  SplitCandidate best;
   Sums best_left;
 
   GBDIST_INLINE void consider(const Sums& left, i32 bin, i32 missing_left) {
-    Rank rank = {0.0, column, bin, missing_left};
-    if (score_split(criterion, total, lower, upper, monotone, left, &rank.score) &&
-        is_better(rank, best)) {
-      best = rank;
+    SplitCandidate candidate = {0.0, column, bin, missing_left};
+    if (score_split(criterion, total, lower, upper, monotone, left, &candidate.score) &&
+        is_better(candidate, best)) {
+      best = candidate;
       best_left = left;
     }
   }
@@ -96,8 +88,8 @@ struct Search {
 };
 
 // Stages the non-empty categories in their order, and returns how many there are.
-GBDIST_INLINE i32 stage_categories(const Search& search, const Bins& bins, i32 n_bins,
-                                   Stage* stage) {
+GBDIST_INLINE i32 stage_categories(const SplitScan& search, const ColumnHistogram& bins, i32 n_bins,
+                                   StagedColumn* stage) {
   i32 size = 0;
   for (i32 first = 0; first < n_bins; first += kWarp) {
     const Sums sums = first + lane() < n_bins ? bins[first + lane()] : Sums{};
@@ -114,8 +106,8 @@ GBDIST_INLINE i32 stage_categories(const Search& search, const Bins& bins, i32 n
   return size;
 }
 
-GBDIST_INLINE void scan_column(const Column& column, const Bins& bins, Stage* stage,
-                               Search* search) {
+GBDIST_INLINE void scan_column(const Column& column, const ColumnHistogram& bins,
+                               StagedColumn* stage, SplitScan* search) {
   Sums before = {};
   for (i32 first = 0; first < column.n_bins; first += kStagedBins) {
     i32 size = smaller(column.n_bins - first, kStagedBins);
@@ -135,7 +127,7 @@ GBDIST_INLINE void scan_column(const Column& column, const Bins& bins, Stage* st
 }
 
 // Completes the split with the bins that go left, while their order is still staged.
-GBDIST_INLINE void write_categories(const Column& column, const Stage& stage, Split* split) {
+GBDIST_INLINE void write_categories(const Column& column, const StagedColumn& stage, Split* split) {
   if (lane() >= kCategoryWords) return;
   const i32 first = 32 * lane(), end = column.categorical ? column.n_bins : 0;
   u32 word = 0;
@@ -148,21 +140,21 @@ GBDIST_INLINE void write_categories(const Column& column, const Stage& stage, Sp
 }
 
 // Replaces `best` if the column has a better split.
-GBDIST_INLINE void search_column(const Tree& tree, const Node& node, i32 index, const Bins& bins,
-                                 Stage* stage, Split* best) {
+GBDIST_INLINE void search_column(const Tree& tree, const Node& node, i32 index,
+                                 const ColumnHistogram& bins, StagedColumn* stage, Split* best) {
   const Column column = tree.columns[index];
   const Sums missing = column.has_missing ? bins[column.n_bins] : Sums{};
-  Search search = {*tree.criterion, node.sums, node.lower,      node.upper,
-                   missing,         index,     column.monotone, kNoSplit};
+  SplitScan search = {*tree.criterion, node.sums, node.lower,      node.upper,
+                      missing,         index,     column.monotone, kNoSplit};
   scan_column(column, bins, stage, &search);
   if (!__any_sync(kAllLanes, is_better(search.best, *best))) return;
   const i32 winner = best_lane(search.best);
   __syncwarp();
   if (lane() == winner) {
-    const Rank& rank = search.best;
+    const SplitCandidate& candidate = search.best;
     const i32 missing_left =
-        settle_missing(node.sums, search.best_left, missing, rank.missing_left);
-    *best = {rank.score, search.best_left, index, rank.bin, missing_left, 0, {}};
+        settle_missing(node.sums, search.best_left, missing, candidate.missing_left);
+    *best = {candidate.score, search.best_left, index, candidate.bin, missing_left, 0, {}};
   }
   __syncwarp();
   if (column.categorical) write_categories(column, *stage, best);
@@ -170,7 +162,7 @@ GBDIST_INLINE void search_column(const Tree& tree, const Node& node, i32 index, 
 
 // Sparse rows don't store their zeros: those are what the column's bins lack of the node's sums.
 GBDIST_INLINE void add_zeros(const Sums& total, const Column& column, i64* sums, i32 lanes) {
-  const Bins bins = {sums, nullptr, lanes};
+  const ColumnHistogram bins = {sums, nullptr, lanes};
   Sums stored = {};
   for (i32 bin = lane(); bin < column.n_bins + column.has_missing; bin += kWarp) {
     stored = stored + bins[bin];
@@ -186,8 +178,8 @@ GBDIST_INLINE void add_zeros(const Sums& total, const Column& column, i64* sums,
   __syncwarp();
 }
 
-GBDIST_INLINE void search_sides(const Tree& tree, i32 index, const TreeColumn& entry, Stage* stage,
-                                Split* best) {
+GBDIST_INLINE void search_sides(const Tree& tree, i32 index, const TreeColumn& entry,
+                                StagedColumn* stage, Split* best) {
   const Task& task = tree.tasks[index];
   const i64 offset = 1ll * entry.offset * tree.lanes;
 #pragma unroll 1
@@ -195,7 +187,7 @@ GBDIST_INLINE void search_sides(const Tree& tree, i32 index, const TreeColumn& e
     const i32 node = task.nodes[side];
     if (node < 0) continue;
     i64* built = tree.built_for(index, side) + offset;
-    Bins bins = {built, nullptr, tree.lanes};
+    ColumnHistogram bins = {built, nullptr, tree.lanes};
     if (side == 1 && tree.subtract) {
       bins = {tree.slots + task.slots[1] * tree.histogram_size + offset, built, tree.lanes};
     } else if (tree.rows.row_starts) {
@@ -210,7 +202,7 @@ GBDIST_INLINE void search_sides(const Tree& tree, i32 index, const TreeColumn& e
 }
 
 // Keeps the column of both sides if their children will need it, and clears it for the next step.
-GBDIST_INLINE void put_away(const Tree& tree, i32 index, const TreeColumn& entry) {
+GBDIST_INLINE void store_histograms(const Tree& tree, i32 index, const TreeColumn& entry) {
   const Task task = tree.tasks[index];
   const Column& column = tree.columns[entry.column];
   const i64 begin = 1ll * entry.offset * tree.lanes;
@@ -232,17 +224,17 @@ GBDIST_INLINE void put_away(const Tree& tree, i32 index, const TreeColumn& entry
 
 // A block is one warp. The grid is (warps for each task, tasks).
 extern "C" __global__ void __launch_bounds__(kWarp) scan_columns(Tree tree) {
-  __shared__ Stage stage;
+  __shared__ StagedColumn stage;
   __shared__ Split best[2];
   const i32 task = blockIdx.y;
-  if (task >= tree.progress->n_tasks) return;
+  if (task >= tree.counters->n_tasks) return;
   if (lane() < 2) best[lane()] = {0.0, {}, -1};
   __syncwarp();
   for (i32 i = blockIdx.x; i < tree.n_tree_columns; i += gridDim.x) {
     const TreeColumn entry = tree.tree_columns[i];
     if (entry.position >= 0) search_sides(tree, task, entry, &stage, best);
     __syncwarp();
-    put_away(tree, task, entry);
+    store_histograms(tree, task, entry);
   }
   if (lane() < 2) tree.candidates[(2 * task + lane()) * gridDim.x + blockIdx.x] = best[lane()];
 }
@@ -250,21 +242,22 @@ extern "C" __global__ void __launch_bounds__(kWarp) scan_columns(Tree tree) {
 // A block is one warp, for one side of one task.
 extern "C" __global__ void __launch_bounds__(kWarp) choose_splits(Tree tree, i32 n_candidates) {
   const i32 side = blockIdx.x % 2;
-  if (blockIdx.x / 2 >= tree.progress->n_tasks) return;
+  if (blockIdx.x / 2 >= tree.counters->n_tasks) return;
   const Task& task = tree.tasks[blockIdx.x / 2];
   const i32 node = task.nodes[side];
   if (node < 0) return;
   if (lane() == 0) {
     const i32 n_rows = tree.task_rows[blockIdx.x], begin = side ? task.end - n_rows : task.begin;
-    tree.places[node] = {begin, begin + n_rows, task.slots[side]};
+    tree.node_states[node] = {begin, begin + n_rows, task.slots[side]};
   }
   const Split* candidates = tree.candidates + blockIdx.x * n_candidates;
-  Rank best = kNoSplit;
+  SplitCandidate best = kNoSplit;
   i32 chosen = 0;
   for (i32 i = lane(); i < n_candidates; i += kWarp) {
-    const Rank rank = {candidates[i].score, candidates[i].column};  // No two have the same column.
-    if (is_better(rank, best)) {
-      best = rank;
+    const SplitCandidate candidate = {candidates[i].score,
+                                      candidates[i].column};  // No two have the same column.
+    if (is_better(candidate, best)) {
+      best = candidate;
       chosen = i;
     }
   }

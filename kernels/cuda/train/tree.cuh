@@ -16,7 +16,8 @@ namespace gbdist {
 constexpr i32 kRowsPerThread = 8;
 constexpr i32 kChunkRows = kBlock * kRowsPerThread;
 
-// Two siblings: side 0 is the lighter and side 1 the heavier. The root is a side 0 with no sibling.
+// Two siblings that need histograms. Side 0 is the *lighter*, with the smaller hessian, and side 1
+// is the heavier. The root is a side 0 with no sibling.
 struct Task {
   i32 nodes[2];
   // Where each side's histogram stays for its children, or -1. Side 1 takes over its parent's slot,
@@ -26,12 +27,12 @@ struct Task {
   i32 depth;
   i32 begin;
   i32 end;
-  i32 first_chunk;  // Of all tasks' rows, each task's cut into pieces of kChunkRows.
+  i32 first_chunk;  // Each task's rows are cut into chunks, numbered on through all tasks.
   i32 lighter_is_left;
 };
 
-// What a node still needs once its task is over.
-struct Place {
+// Where a searched node's rows and histogram are, for the task that its children will make.
+struct NodeState {
   i32 begin;
   i32 end;
   i32 slot;
@@ -45,13 +46,14 @@ struct alignas(16) Route {
   i32 extra_left_bin;  // NaN's bin if it goes left, or -1.
 };
 
-struct Progress {
+// What changes from step to step. The host reads it with the nodes, which follow it in memory.
+struct TreeCounters {
   i32 n_tasks;
   i32 n_nodes;
   i32 n_chunks;
   i32 n_waiting;
   i32 n_free_slots;
-  i32 unused[3];
+  i32 padding[3];
 };
 
 // A column in one tree's histograms, which leave out the others if the rows are dense.
@@ -60,10 +62,6 @@ struct TreeColumn {
   i32 offset;
   i32 position;  // In the tree's list; -1 if it is only here because sparse rows add to it.
 };
-
-static_assert(sizeof(Criterion) == 64 && sizeof(Task) == 40 && sizeof(Place) == 12 &&
-                  sizeof(Route) == 16,
-              "gbdist/backends/cuda/records.py has these sizes");
 
 // A histogram is `lanes` int64 for each bin: gradient, hessian and, if there are three, count.
 struct Tree {
@@ -80,20 +78,20 @@ struct Tree {
   const Run* runs;
   const double* weights;      // Null in an unweighted fit, like the next.
   longlong2* weighted_pairs;  // Weighed once a tree, not once a level.
-  i32* order;
+  i32* order;                 // Two lists of rows; see the top of this file.
   Criterion* criterion;
-  Progress* progress;
-  Node* nodes;  // `unused` counts a leaf's rows.
+  TreeCounters* counters;
+  Node* nodes;
   Route* routes;
-  Place* places;
+  NodeState* node_states;
   Task* tasks;
   i32* task_rows;  // For each side of each task.
-  i32* waiting;
+  i32* waiting;    // A stack of opened nodes whose children have no task yet.
   i32* free_slots;
   i64* root_sums;
-  i64* built;  // The histograms summed from rows. Whoever reads a bin puts 0 back.
-  i64* slots;
-  Split* candidates;
+  i64* built;         // The histograms summed from rows. The split search resets them to 0.
+  i64* slots;         // The histograms that are kept for subtraction.
+  Split* candidates;  // For each node of the step, the best split that each warp found.
   i64 histogram_size;
   i32 n_runs;
   i32 n_tree_columns;

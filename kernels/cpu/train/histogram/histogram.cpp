@@ -14,12 +14,12 @@ using FourLanes = i64 __attribute__((vector_size(32)));
 constexpr i32 kPackedHessianBits = 31;
 constexpr i64 kPackedStride = 264;  // Bins; not a multiple of 4 KiB, which would share cache sets.
 constexpr i32 kFewestPackedRows = 640;  // Fewer don't repay the check and the unpacking.
-constexpr i32 kLongestRest = 1024;
+constexpr i32 kLongestBackoff = 1024;
 constexpr i32 kRowsPerStep = 8;  // Between prefetches.
 
 }  // namespace
 
-struct Summer::Chunk {
+struct HistogramBuilder::ChunkBuffers {
   Planes planes;
   alignas(64) i64 values[kChunkRows * 4];
   alignas(64) u64 packed_values[kChunkRows];
@@ -128,31 +128,33 @@ __attribute__((noinline)) void add_plane_of(i32 n_columns, const Bin* plane, con
 }
 
 template <typename Bin, typename Lanes>
-class DenseSum {
+class DenseAccumulator {
  public:
-  DenseSum(const BinnedMatrix& matrix, const RowValues& values, const BlockColumns& used,
-           Summer::Chunk& chunk, Summer::Rest* rests, Lanes* bins)
+  DenseAccumulator(const BinnedMatrix& matrix, const RowValues& values, const BlockColumns& used,
+                   HistogramBuilder::ChunkBuffers& chunk,
+                   HistogramBuilder::PackingBackoff* backoffs, Lanes* bins)
       : matrix_(matrix),
         values_(values),
         used_(used),
         block_(*used.block),
         chunk_(chunk),
-        rests_(rests + block_.first_column),
+        backoffs_(backoffs + block_.first_column),
         bins_(bins) {
     prefetcher_.values = values.weighted ? reinterpret_cast<const u8*>(values.weighted)
                                          : reinterpret_cast<const u8*>(values.pairs);
     prefetcher_.value_bytes = values.weighted ? sizeof(WeightedPair) : sizeof(GradientPair);
   }
 
-  void add_rows(const Partition::Cursor& start, const Block* next) {
-    Partition::Cursor cursor = start;
+  void add_rows(const RowPartitioner::Cursor& start, const Block* next) {
+    RowPartitioner::Cursor cursor = start;
     const i32 most = divide_up(start.left(), larger(divide_up(start.left(), kChunkRows), 1ll));
     u32 *rows = chunk_.rows[0], *coming = chunk_.rows[1];
     for (i32 size = cursor.take(rows, most); size > 0; std::swap(rows, coming)) {
       const i32 n_coming = cursor.take(coming, most);
       const bool turns = n_coming == 0 && next;
       prefetcher_.row = coming;
-      prefetcher_.end = coming + (turns ? Partition::Cursor(start).take(coming, most) : n_coming);
+      prefetcher_.end =
+          coming + (turns ? RowPartitioner::Cursor(start).take(coming, most) : n_coming);
       prefetcher_.cells = (turns ? *next : block_).cells;
       prefetcher_.row_bytes = (turns ? *next : block_).row_bytes;
       add_chunk(rows, size);
@@ -174,8 +176,8 @@ class DenseSum {
     i32 counts[2] = {};
     for (i32 i = 0; i < used_.n_columns; ++i) {
       const i32 column = used_.columns[i] - block_.first_column;
-      const bool whole = !packing || rests_[column].left > 0;
-      rests_[column].left -= packing && whole;
+      const bool whole = !packing || backoffs_[column].left > 0;
+      backoffs_[column].left -= packing && whole;
       columns[whole][counts[whole]++] = column;
     }
     chunk_.planes.clear();
@@ -224,8 +226,8 @@ class DenseSum {
     vectorised([&] {
       exact = unpack_bins(packed, length, total_hessian, reinterpret_cast<i64*>(histogram(column)));
     });
-    Summer::Rest& rest = rests_[column];
-    rest.left = rest.length = exact ? 0 : smaller(4 * rest.length + 1, kLongestRest);
+    HistogramBuilder::PackingBackoff& backoff = backoffs_[column];
+    backoff.left = backoff.length = exact ? 0 : smaller(4 * backoff.length + 1, kLongestBackoff);
     return exact;
   }
 
@@ -236,15 +238,15 @@ class DenseSum {
   const RowValues& values_;
   const BlockColumns& used_;
   const Block& block_;
-  Summer::Chunk& chunk_;
-  Summer::Rest* rests_;
+  HistogramBuilder::ChunkBuffers& chunk_;
+  HistogramBuilder::PackingBackoff* backoffs_;
   Lanes* bins_;
   Prefetcher prefetcher_ = {};
 };
 
 template <typename Lanes>
-void sum_sparse(const BinnedMatrix& matrix, const RowValues& values, Partition::Cursor cursor,
-                Summer::Chunk& chunk, Lanes* bins) {
+void sum_sparse(const BinnedMatrix& matrix, const RowValues& values, RowPartitioner::Cursor cursor,
+                HistogramBuilder::ChunkBuffers& chunk, Lanes* bins) {
   constexpr i32 kAhead = 4;
   const u32* positions = matrix.row_positions.data();
   const i64* starts = matrix.row_starts.data();
@@ -266,21 +268,24 @@ void sum_sparse(const BinnedMatrix& matrix, const RowValues& values, Partition::
 
 }  // namespace
 
-void Summer::sum(const BinnedMatrix& matrix, const RowValues& values, const BlockColumns& used,
-                 const Block* next, const Partition::Cursor& rows, i64* bins) {
-  Chunk& chunk = *reinterpret_cast<Chunk*>(chunk_.reserve(sizeof(Chunk)));
+void HistogramBuilder::sum(const BinnedMatrix& matrix, const RowValues& values,
+                           const BlockColumns& used, const Block* next,
+                           const RowPartitioner::Cursor& rows, i64* bins) {
+  ChunkBuffers& chunk = *reinterpret_cast<ChunkBuffers*>(chunk_.reserve(sizeof(ChunkBuffers)));
   const Block& block = *used.block;
   const i64 length = matrix.offset(block.end_column) - matrix.offset(block.first_column);
   std::fill_n(bins, length * values.lanes, 0);
-  if (!matrix.sparse) rests_.resize(matrix.n_columns);
+  if (!matrix.sparse) backoffs_.resize(matrix.n_columns);
   const auto sum_as = [&](auto* typed) {
     using Lanes = std::remove_pointer_t<decltype(typed)>;
     if (matrix.sparse) {
       vectorised([&] { sum_sparse(matrix, values, rows, chunk, typed); });
     } else if (matrix.wide_bins) {
-      DenseSum<u16, Lanes>(matrix, values, used, chunk, rests_.data(), typed).add_rows(rows, next);
+      DenseAccumulator<u16, Lanes>(matrix, values, used, chunk, backoffs_.data(), typed)
+          .add_rows(rows, next);
     } else {
-      DenseSum<u8, Lanes>(matrix, values, used, chunk, rests_.data(), typed).add_rows(rows, next);
+      DenseAccumulator<u8, Lanes>(matrix, values, used, chunk, backoffs_.data(), typed)
+          .add_rows(rows, next);
     }
   };
   values.lanes == 2 ? sum_as(reinterpret_cast<TwoLanes*>(bins))

@@ -11,20 +11,20 @@ namespace {
 constexpr i64 kCostOfABin = 3;  // Clearing, subtracting and scanning it.
 constexpr i64 kLeastGrain = 1 << 15;
 constexpr i64 kItemsPerThread = 8;
-constexpr i64 kSliceBins = 2048;  // How much of a pile one thread adds up and searches at a time.
+constexpr i64 kSliceBins = 2048;  // How many bins one thread merges and searches at a time.
 
 }  // namespace
 
-Step::Step(ThreadPool& pool, const BinnedMatrix& matrix, const Partition& partition, Tree& tree,
-           const Ranks& ranks)
+TreeStep::TreeStep(ThreadPool& pool, const BinnedMatrix& matrix, const RowPartitioner& partition,
+                   Tree& tree, const Ranks& ranks)
     : pool_(pool),
       matrix_(matrix),
       partition_(partition),
       tree_(tree),
       ranks_(ranks),
-      workers_(pool.size()) {}
+      threads_(pool.size()) {}
 
-void Step::start_tree(const RowValues& values, const i32* columns, i32 n_columns) {
+void TreeStep::start_tree(const RowValues& values, const i32* columns, i32 n_columns) {
   values_ = values;
   cells_per_row_ = matrix_.sparse
                        ? 2.0 * matrix_.row_starts[matrix_.n_rows] / larger(matrix_.n_rows, 1ll) + 2
@@ -51,17 +51,17 @@ void Step::start_tree(const RowValues& values, const i32* columns, i32 n_columns
   }
 }
 
-i64 Step::block_size(i32 block) const {
+i64 TreeStep::block_size(i32 block) const {
   const i64 length = matrix_.offset(blocks_[block].block->end_column) - origin(block);
   return divide_up(length * values_.lanes, 8) * 8;
 }
 
-i64 Step::cost(i32 task) const {
+i64 TreeStep::cost(i32 task) const {
   const i64 n_rows = partition_.sampled_rows(tree_.tasks[task].nodes[0]);
   return static_cast<i64>(n_rows * cells_per_row_) + kCostOfABin * listed_bins_;
 }
 
-void Step::plan_task(i32 task, i64 grain) {
+void TreeStep::plan_task(i32 task, i64 grain) {
   const i64 n_rows = partition_.sampled_rows(tree_.tasks[task].nodes[0]), total = cost(task);
   const i64 n_blocks = blocks_.size(), pieces = divide_up(total, grain);
   // Every part has bins of its own to clear and add up, so it needs enough rows to pay for them.
@@ -75,110 +75,110 @@ void Step::plan_task(i32 task, i64 grain) {
     const i32 first = group * n_blocks / n_groups, end = (group + 1) * n_blocks / n_groups;
     for (i32 part = 0; part < n_parts; ++part) {
       const i64 first_row = part * n_rows / n_parts, end_row = (part + 1) * n_rows / n_parts;
-      const i64 partial = waits ? partials_used_ + part * block_size(first) : -1;
-      items_.push_back({task, first, end, first_row, end_row - first_row, partial,
+      const i64 bins_at = waits ? partial_bins_used_ + part * block_size(first) : -1;
+      items_.push_back({task, first, end, first_row, end_row - first_row, bins_at,
                         total * (end - first) / n_blocks / n_parts});
     }
     for (i32 block = first; waits && block < end; ++block) {
-      piles_.push_back({task, block, n_parts, partials_used_});
-      partials_used_ += n_parts * block_size(block);
+      partials_.push_back({task, block, n_parts, partial_bins_used_});
+      partial_bins_used_ += n_parts * block_size(block);
     }
   }
 }
 
-void Step::plan_items() {
+void TreeStep::plan_items() {
   items_.clear();
-  piles_.clear();
-  partials_used_ = 0;
+  partials_.clear();
+  partial_bins_used_ = 0;
   const i32 n_tasks = blocks_.empty() ? 0 : tree_.tasks.size();
   i64 total = 0;
   for (i32 task = 0; task < n_tasks; ++task) total += cost(task);
   const i64 grain = pool_.size() == 1 ? total : total / (kItemsPerThread * pool_.size());
   for (i32 task = 0; task < n_tasks; ++task) plan_task(task, larger(grain, kLeastGrain));
   // The longest first, so that the threads end together.
-  std::sort(items_.begin(), items_.end(), [](const Item& a, const Item& b) {
+  std::sort(items_.begin(), items_.end(), [](const WorkItem& a, const WorkItem& b) {
     return a.cost != b.cost ? a.cost > b.cost : a.first_block < b.first_block;
   });
-  partials_.reserve(partials_used_);
+  partial_bins_.reserve(partial_bins_used_);
 }
 
-void Step::sum_item(const Item& item, Worker& worker) {
-  const Partition::Cursor rows(partition_, tree_.tasks[item.task].nodes[0], item.first_row,
-                               item.n_rows);
-  i64 partial = item.partial;
+void TreeStep::sum_item(const WorkItem& item, ThreadState& state) {
+  const RowPartitioner::Cursor rows(partition_, tree_.tasks[item.task].nodes[0], item.first_row,
+                                    item.n_rows);
+  i64 bins_at = item.bins_at;
   for (i32 block = item.first_block; block < item.end_block; ++block) {
     const BlockColumns& used = blocks_[block];
     const Block* next = block + 1 < item.end_block ? blocks_[block + 1].block : nullptr;
-    i64* bins = partial < 0 ? worker.bins.reserve(block_size(block)) : &partials_[partial];
-    worker.summer.sum(matrix_, values_, used, next, rows, bins);
-    if (partial >= 0) {
-      partial += block_size(block);
+    i64* bins = bins_at < 0 ? state.bins.reserve(block_size(block)) : &partial_bins_[bins_at];
+    state.builder.sum(matrix_, values_, used, next, rows, bins);
+    if (bins_at >= 0) {
+      bins_at += block_size(block);
     } else {
-      worker.searcher.search(item.task, used.columns, used.n_columns, used.first_listed, bins,
-                             origin(block));
+      state.finder.search(item.task, used.columns, used.n_columns, used.first_listed, bins,
+                          origin(block));
     }
   }
 }
 
-// Adds each pile's parts into its first, and in a group of one searches it.
-void Step::finish_piles() {
-  if (piles_.empty()) return;
+// Adds up the parts of each partial histogram and, with no other ranks, searches the sum.
+void TreeStep::merge_partials() {
+  if (partials_.empty()) return;
   const i64 slices =
       smaller(divide_up(listed_bins_ / blocks_.size(), kSliceBins), kItemsPerThread * pool_.size());
-  pool_.for_each(piles_.size() * slices, [&](i64 item, int thread) {
-    const Pile& pile = piles_[item / slices];
-    const BlockColumns& used = blocks_[pile.block];
+  pool_.for_each(partials_.size() * slices, [&](i64 item, int thread) {
+    const PartialHistogram& partial = partials_[item / slices];
+    const BlockColumns& used = blocks_[partial.block];
     const i32 first = item % slices * used.n_columns / slices;
     const i32 end = (item % slices + 1) * used.n_columns / slices;
     if (first == end) return;
-    i64* bins = &partials_[pile.partial];
-    const i64 low = (matrix_.offset(used.columns[first]) - origin(pile.block)) * values_.lanes;
+    i64* bins = &partial_bins_[partial.bins_at];
+    const i64 low = (matrix_.offset(used.columns[first]) - origin(partial.block)) * values_.lanes;
     const i64 high =
-        (matrix_.offset(used.columns[end - 1] + 1) - origin(pile.block)) * values_.lanes;
-    for (i32 part = 1; part < pile.n_parts; ++part) {
-      const i64* more = bins + part * block_size(pile.block);
+        (matrix_.offset(used.columns[end - 1] + 1) - origin(partial.block)) * values_.lanes;
+    for (i32 part = 1; part < partial.n_parts; ++part) {
+      const i64* more = bins + part * block_size(partial.block);
       vectorised([=] {
         for (i64 k = low; k < high; ++k) bins[k] += more[k];
       });
     }
     if (!alone()) return;
-    workers_[thread].searcher.search(pile.task, used.columns + first, end - first,
-                                     used.first_listed + first, bins, origin(pile.block));
+    threads_[thread].finder.search(partial.task, used.columns + first, end - first,
+                                   used.first_listed + first, bins, origin(partial.block));
   });
 }
 
-void Step::build() {
-  for (Worker& worker : workers_) worker.searcher.start(matrix_, tree_, values_.lanes);
+void TreeStep::build() {
+  for (ThreadState& state : threads_) state.finder.start(matrix_, tree_, values_.lanes);
   plan_items();
   pool_.for_each(items_.size(),
-                 [&](i64 item, int thread) { sum_item(items_[item], workers_[thread]); });
-  finish_piles();
+                 [&](i64 item, int thread) { sum_item(items_[item], threads_[thread]); });
+  merge_partials();
 }
 
-// Calls body(its place in the bounds, codec, its pile, the segment, thread).
+// Calls body(its place in the bounds, codec, its PartialHistogram, the segment, thread).
 template <typename Body>
-void Step::for_segments(bool owned_only, Body body) {
+void TreeStep::for_segments(bool owned_only, Body body) {
   const i64 n_segments = segments_.size();
   pool_.for_ranges(n_bounds(), 32, [&](i64 begin, i64 end, int thread) {
     for (i64 at = begin; at < end; ++at) {
       const Segment& segment = segments_[at % n_segments];
       if (owned_only && segment.owner != ranks_.rank) continue;
-      const Pile& pile =
-          piles_[at / n_segments * blocks_.size() + segment_blocks_[at % n_segments]];
-      body(at, SegmentCodec(matrix_, columns_.data(), segment, values_.lanes), pile, segment,
+      const PartialHistogram& partial =
+          partials_[at / n_segments * blocks_.size() + segment_blocks_[at % n_segments]];
+      body(at, SegmentCodec(matrix_, columns_.data(), segment, values_.lanes), partial, segment,
            thread);
     }
   });
 }
 
-void Step::local_bounds(Sums* bounds) {
-  for_segments(false,
-               [&](i64 at, const SegmentCodec& codec, const Pile& pile, const Segment&, int) {
-                 bounds[at] = codec.local_bound(&partials_[pile.partial], origin(pile.block));
-               });
+void TreeStep::local_bounds(Sums* bounds) {
+  for_segments(false, [&](i64 at, const SegmentCodec& codec, const PartialHistogram& partial,
+                          const Segment&, int) {
+    bounds[at] = codec.local_bound(&partial_bins_[partial.bins_at], origin(partial.block));
+  });
 }
 
-i64 Step::plan_words(const Sums* bounds) {
+i64 TreeStep::plan_words(const Sums* bounds) {
   bounds_.assign(bounds, bounds + n_bounds());
   word_starts_.clear();
   owner_words_.assign(ranks_.world_size, 0);
@@ -191,36 +191,36 @@ i64 Step::plan_words(const Sums* bounds) {
   return share_words_ = *std::max_element(owner_words_.begin(), owner_words_.end());
 }
 
-void Step::pack(i64* words) {
+void TreeStep::pack(i64* words) {
   for (i32 owner = 0; owner < ranks_.world_size; ++owner) {
     i64* share = words + owner * share_words_;
     std::fill(share + owner_words_[owner], share + share_words_, 0);
   }
-  for_segments(
-      false, [&](i64 at, const SegmentCodec& codec, const Pile& pile, const Segment& segment, int) {
-        codec.pack(bounds_[at], &partials_[pile.partial], origin(pile.block),
-                   words + segment.owner * share_words_ + word_starts_[at]);
-      });
-}
-
-void Step::search_owned(const i64* words) {
-  for_segments(true, [&](i64 at, const SegmentCodec& codec, const Pile& pile,
-                         const Segment& segment, int thread) {
-    Worker& worker = workers_[thread];
-    const i32* columns = &columns_[segment.first_listed];
-    const i64 start = matrix_.offset(columns[0]);
-    const i64 end = matrix_.offset(columns[segment.n_columns - 1] + 1);
-    i64* bins = worker.bins.reserve((end - start) * values_.lanes);
-    codec.unpack(bounds_[at], words + word_starts_[at], bins, start);
-    worker.searcher.search(pile.task, columns, segment.n_columns, segment.first_listed, bins,
-                           start);
+  for_segments(false, [&](i64 at, const SegmentCodec& codec, const PartialHistogram& partial,
+                          const Segment& segment, int) {
+    codec.pack(bounds_[at], &partial_bins_[partial.bins_at], origin(partial.block),
+               words + segment.owner * share_words_ + word_starts_[at]);
   });
 }
 
-void Step::best_splits(Split* splits) const {
-  std::copy(workers_[0].searcher.best().begin(), workers_[0].searcher.best().end(), splits);
-  for (const Worker& worker : workers_) {
-    const std::vector<Split>& found = worker.searcher.best();
+void TreeStep::search_owned(const i64* words) {
+  for_segments(true, [&](i64 at, const SegmentCodec& codec, const PartialHistogram& partial,
+                         const Segment& segment, int thread) {
+    ThreadState& state = threads_[thread];
+    const i32* columns = &columns_[segment.first_listed];
+    const i64 start = matrix_.offset(columns[0]);
+    const i64 end = matrix_.offset(columns[segment.n_columns - 1] + 1);
+    i64* bins = state.bins.reserve((end - start) * values_.lanes);
+    codec.unpack(bounds_[at], words + word_starts_[at], bins, start);
+    state.finder.search(partial.task, columns, segment.n_columns, segment.first_listed, bins,
+                        start);
+  });
+}
+
+void TreeStep::best_splits(Split* splits) const {
+  std::copy(threads_[0].finder.best().begin(), threads_[0].finder.best().end(), splits);
+  for (const ThreadState& state : threads_) {
+    const std::vector<Split>& found = state.finder.best();
     for (std::size_t i = 0; i < found.size(); ++i) {
       if (is_better(found[i], splits[i])) splits[i] = found[i];
     }

@@ -1,8 +1,9 @@
-// The histograms and split search of one step's tasks, shared among threads.
+// Builds and searches the histograms of one step's tasks, and divides that work among threads.
 //
-// Work is dealt out by task, then by block, and last by rows. In a group of one, a thread that sums
-// a whole block of a task searches it at once, and those bins never leave its cache. The other
-// bins wait in `partials_`, for the rest of their rows or for the other ranks'.
+// Work is divided by task, then by block of columns, and last by rows. Where there are no other
+// ranks, a thread that has summed all rows of a block searches it at once, while the bins are in
+// its cache. Otherwise the bins wait in `partial_bins_` to be added to other threads' or other
+// ranks'.
 #pragma once
 
 #include <vector>
@@ -13,17 +14,18 @@
 
 namespace gbdist {
 
-class Step {
+class TreeStep {
  public:
-  Step(ThreadPool& pool, const BinnedMatrix& matrix, const Partition& partition, Tree& tree,
-       const Ranks& ranks);
+  TreeStep(ThreadPool& pool, const BinnedMatrix& matrix, const RowPartitioner& partition,
+           Tree& tree, const Ranks& ranks);
 
   void start_tree(const RowValues& values, const i32* columns, i32 n_columns);
 
-  // Sums the local rows. In a group of one, it also searches.
+  // Sums the local rows. With no other ranks, it also searches.
   void build();
 
-  // In a larger group, these follow: see wire.h. `bounds` has one entry per task and segment.
+  // With other ranks, these follow in order; see wire.h. `bounds` has an entry for each task and
+  // segment.
   i64 n_bounds() const { return tree_.tasks.size() * segments_.size(); }
   void local_bounds(Sums* bounds);
   i64 plan_words(const Sums* bounds);  // Returns the words for each rank.
@@ -35,43 +37,44 @@ class Step {
 
  private:
   // Some blocks of a task, over some of its rows.
-  struct Item {
+  struct WorkItem {
     i32 task, first_block, end_block;
     i64 first_row, n_rows;
-    i64 partial;  // Where its bins go in `partials_`; -1 to search them at once.
+    i64 bins_at;  // Where its bins go in `partial_bins_`; -1 to search them at once.
     i64 cost;
   };
 
-  // The parts of one block of one task, which lie one after the other in `partials_`.
-  struct Pile {
+  // One block of one task's histogram, as `n_parts` sums over different rows that are still to be
+  // added up. They follow each other in `partial_bins_`, from `bins_at`.
+  struct PartialHistogram {
     i32 task, block, n_parts;
-    i64 partial;
+    i64 bins_at;
   };
 
-  struct Worker {
-    Searcher searcher;
-    Summer summer;
+  struct ThreadState {
+    SplitFinder finder;
+    HistogramBuilder builder;
     Buffer<i64> bins;
   };
 
   void plan_items();
   void plan_task(i32 task, i64 grain);
   i64 cost(i32 task) const;
-  void sum_item(const Item& item, Worker& worker);
-  void finish_piles();
+  void sum_item(const WorkItem& item, ThreadState& state);
+  void merge_partials();
   template <typename Body>
   void for_segments(bool owned_only, Body body);
 
-  bool alone() const { return !ranks_.exchanging; }
+  bool alone() const { return !ranks_.distributed; }
   i64 origin(i32 block) const { return matrix_.offset(blocks_[block].block->first_column); }
   i64 block_size(i32 block) const;
 
   ThreadPool& pool_;
   const BinnedMatrix& matrix_;
-  const Partition& partition_;
+  const RowPartitioner& partition_;
   Tree& tree_;
   Ranks ranks_;
-  std::vector<Worker> workers_;
+  std::vector<ThreadState> threads_;
 
   RowValues values_;
   std::vector<i32> columns_;
@@ -79,10 +82,10 @@ class Step {
   i64 listed_bins_;
   double cells_per_row_;
 
-  std::vector<Item> items_;
-  std::vector<Pile> piles_;
-  i64 partials_used_;
-  Buffer<i64> partials_;
+  std::vector<WorkItem> items_;
+  std::vector<PartialHistogram> partials_;
+  i64 partial_bins_used_;
+  Buffer<i64> partial_bins_;
 
   std::vector<Segment> segments_;
   std::vector<i32> segment_blocks_;

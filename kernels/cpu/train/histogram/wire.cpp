@@ -13,13 +13,13 @@ constexpr i64 kSegmentBins = 128;
 i32 bit_length(i64 x) { return x == 0 ? 0 : 64 - __builtin_clzll(x); }
 
 // Where each lane lies in a bin's words. The gradient has a sign, so it is the top of its word.
-struct Packing {
+struct WordLayout {
   struct Field {
     i32 lane, word, shift, bits;
   } fields[3];
   i32 n_fields = 0, n_words = 0;
 
-  Packing(const Sums& bound, i32 lanes) {
+  WordLayout(const Sums& bound, i32 lanes) {
     if (bound.hessian == 0) return;  // No rank has a row here.
     add(1, bit_length(bound.hessian));
     if (lanes > 2) add(2, bit_length(bound.count));
@@ -94,15 +94,15 @@ Sums SegmentCodec::local_bound(const i64* bins, i64 origin) const {
 }
 
 i64 SegmentCodec::words(const Sums& bound) const {
-  return Packing(bound, lanes_).n_words * segment_.n_bins;
+  return WordLayout(bound, lanes_).n_words * segment_.n_bins;
 }
 
 void SegmentCodec::pack(const Sums& bound, const i64* bins, i64 origin, i64* words) const {
-  const Packing packing(bound, lanes_);
+  const WordLayout packing(bound, lanes_);
   const i64 lanes = lanes_;
   for_columns(origin, [&](i64 at, i64 first, i64 n_bins, i64) {
     for (i32 f = 0; f < packing.n_fields; ++f) {
-      const Packing::Field field = packing.fields[f];
+      const WordLayout::Field field = packing.fields[f];
       const i64* __restrict from = bins + at + field.lane;
       i64* __restrict to = words + field.word * segment_.n_bins + first;
       const u64 kept = field.shift == 0 ? 0 : ~0ull;
@@ -114,13 +114,13 @@ void SegmentCodec::pack(const Sums& bound, const i64* bins, i64 origin, i64* wor
 }
 
 void SegmentCodec::unpack(const Sums& bound, const i64* words, i64* bins, i64 origin) const {
-  const Packing packing(bound, lanes_);
+  const WordLayout packing(bound, lanes_);
   const i64 lanes = lanes_;
   for_columns(origin, [&](i64 at, i64 first, i64 n_bins, i64 length) {
     const i64 written = packing.n_fields ? n_bins : 0;
     std::fill(bins + at + written * lanes, bins + at + length * lanes, 0);
     for (i32 f = 0; f < packing.n_fields; ++f) {
-      const Packing::Field field = packing.fields[f];
+      const WordLayout::Field field = packing.fields[f];
       const i64* __restrict from = words + field.word * segment_.n_bins + first;
       i64* __restrict to = bins + at + field.lane;
       const i64 mask = field.lane == 0 ? -1 : (1ull << field.bits) - 1;

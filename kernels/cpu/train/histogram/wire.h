@@ -1,9 +1,10 @@
 // Histograms as CPU ranks exchange them. Each rank owns a share of the tree's columns: it receives
 // their sums by a reduce-scatter, searches them, and alone keeps their histograms.
 //
-// Columns travel in segments. The ranks first add up their largest bins of each segment and task,
-// which bounds every sum to come. A bin's lanes then share a 64-bit word wherever those bounds
-// prove that no lane can carry into the next, so adding words adds the lanes exactly.
+// Columns travel in segments. For each segment and task, the ranks first all-reduce their largest
+// bin, which gives an upper bound on every global sum. A bin's gradient, hessian and count then
+// share a 64-bit word wherever that bound proves that none can overflow into the next. So adding
+// the words adds each of them exactly.
 #pragma once
 
 #include <vector>
@@ -13,11 +14,11 @@
 namespace gbdist {
 
 struct Ranks {
-  bool exchanging;  // If false, there is one rank and nothing is packed.
+  bool distributed;  // If false, there is one rank and nothing is packed.
   i32 rank, world_size;
 };
 
-// Neighbours in the tree's list of columns, all in one block.
+// Consecutive entries of the tree's list of columns, all in one block and with one owner.
 struct Segment {
   i32 first_listed, n_columns;
   i64 n_bins;
