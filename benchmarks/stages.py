@@ -15,7 +15,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -24,8 +23,8 @@ import numpy as np
 from benchmarks import report, workloads
 from benchmarks.libraries import DEPTH, TREES, classifier
 from gbdist.backends.cpu.trainer import CpuTrainer
+from gbdist.backends.protocol import TreeSpec
 from gbdist.training import booster
-from gbdist.training.tree.grower import TreeGrower
 
 STAGES = {
     "binning": ["find_bins", "__init__"],
@@ -49,8 +48,8 @@ def timed_fit(X: Any, y: Any, threads: int, *, apart: bool, **changes: Any) -> t
 
         return call
 
-    def grower(setup: Any, *others: Any) -> TreeGrower:
-        return TreeGrower(replace(setup, distributed=apart), *others)
+    def tree_spec(*fields: Any, distributed: bool) -> TreeSpec:
+        return TreeSpec(*fields, distributed=apart)
 
     stage_of = {name: stage for stage, names in STAGES.items() for name in names}
     find_bins = timed(booster.find_bins, stage_of.pop("find_bins"))
@@ -58,7 +57,7 @@ def timed_fit(X: Any, y: Any, threads: int, *, apart: bool, **changes: Any) -> t
     estimator = classifier("gbdist", TREES, threads, X).set_params(**changes)
     with (
         mock.patch.multiple(CpuTrainer, **methods),
-        mock.patch.multiple(booster, find_bins=find_bins, TreeGrower=grower),
+        mock.patch.multiple(booster, find_bins=find_bins, TreeSpec=tree_spec),
     ):
         timed(estimator.fit, "whole fit")(X, y)
     return estimator, dict(seconds)

@@ -5,14 +5,14 @@ device. Methods that return nothing or a `Buffer` may only enqueue their work; t
 it, under the communicator's deadline. Any rank may have no rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.data.matrix import Matrix
+from gbdist.data.matrix import Matrix, MatrixSize
 from gbdist.model.forest import Forest
 from gbdist.numerics import Floats, Integers, Words
 
@@ -21,10 +21,10 @@ Buffer = Any  # A contiguous array on the backend's device: NumPy's, or a Device
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """What a pass over all local rows found in each column."""
+    """Which columns of some rows have NaN, and the distinct values of those that have few."""
 
     has_missing: NDArray[np.bool_]
-    counts: Integers  # Its distinct values other than NaN, or -1 if there are over the limit.
+    counts: Integers  # Each column's distinct values other than NaN, or -1 if over the limit.
     values: Floats  # Those values, column after column, in any order, with -0 as 0.
 
 
@@ -32,12 +32,12 @@ class Survey:
 class Sample:
     """The rows from which columns with many values get their edges."""
 
-    matrix: Matrix
-    rows: Integers  # This rank's sampled rows of `matrix`.
-    size: int  # Over all ranks.
+    parts: list[tuple[Matrix, Integers]]  # This rank's sampled rows: matrices, and rows of each.
+    size: int  # The sampled rows of all ranks.
+    n_columns: int
     weights: Integers | None  # Of all ranks' sampled rows, in rank order; from 1 to 2 ** 30.
     dtype: type  # The float that holds every rank's values.
-    thrifty: bool  # Whether `thrifty_budget` of kernels/common/edges.h applies.
+    limit_by_non_zeros: bool  # Whether `non_zero_budget` of kernels/common/edges.h applies.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +51,31 @@ class Edges:
 
 @dataclass(frozen=True, eq=False)
 class Bins:
-    columns: np.ndarray  # COLUMN records, one for each column of the matrix.
+    """The bins of every column: first the features', then any extra columns'."""
+
+    columns: np.ndarray  # COLUMN records.
     edges: Floats  # The upper edge of every bin of every column; +inf for a NaN bin.
+
+
+class Batch(NamedTuple):
+    """Consecutive rows to be binned."""
+
+    matrix: Matrix
+    extra_bins: NDArray[np.uint8] | None = None  # (extra columns, rows), which are bins already.
+
+
+@dataclass(frozen=True, eq=False)
+class BinnedData:
+    """One rank's rows as bin numbers.
+
+    It refers to no raw values and never changes, so any number of trainers may share it, for as
+    long as the backend that made it is open.
+    """
+
+    bins: Bins
+    size: MatrixSize  # Of the raw rows.
+    storage: Any  # The bin numbers, in the backend's own layout and memory.
+    digest: str | None = None  # Of all ranks' raw rows, if they were hashed as they were binned.
 
 
 @dataclass(frozen=True)
@@ -88,24 +111,35 @@ class Queries:
 
 
 @dataclass(frozen=True, eq=False)
-class TrainingSetup:
-    matrix: Matrix
-    bins: Bins
+class TrainingRows:
+    """What a trainer knows of each binned row."""
+
     labels: Floats
     weights: Floats | None  # Already times 2 ** rules["weight_exponent"].
-    runs: np.ndarray  # RUN records.
     scores: Floats  # (outputs, rows), or (outputs, 1) for all rows alike. The trainer's to keep.
-    loss: np.ndarray  # A LOSS record.
+    runs: np.ndarray  # RUN records, which give the rows' global positions.
+    total_rows: int  # Over all ranks.
+
+
+@dataclass(frozen=True, eq=False)
+class LossSpec:
+    """How a trainer gets the rows' derivatives."""
+
+    record: np.ndarray  # A LOSS record.
     quantiles: Floats  # One for each output; used by the quantile loss.
     # Bounds on the gradient and hessian that hold for any scores. They stand in for measured peaks.
     bounds: tuple[float, float] | None
+
+
+@dataclass(frozen=True, eq=False)
+class TreeSpec:
+    """How a trainer grows each tree."""
+
     rules: np.ndarray  # A TREE_RULES record.
+    columns: np.ndarray  # The data's COLUMN records, with `monotone` filled in.
     groups: NDArray[np.uint64]  # (columns, rules["group_words"]) interaction groups, as bits.
     schedule: Schedule
-    total_rows: int
     distributed: bool  # If false, no histogram is exchanged, and stages may be fused.
-    # (columns, rows) bins of more columns, which follow the matrix's in `bins` and `groups`.
-    extra_bins: NDArray[np.uint8] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,19 +165,20 @@ class ObjectiveBuffers(NamedTuple):
     hessians: Buffer
 
 
-class Cutter(Protocol):
-    """Finds the edges of a dense sample, a batch of columns at a time, in one kind of memory."""
+class EdgeFinder(Protocol):
+    """Finds the edges of a dense sample, some columns at a time, in host or in device memory."""
 
-    def batch_width(self, sample: Sample, n_threads: int) -> int:
-        """The columns in a batch, for a group with `n_threads` host threads in all."""
+    def columns_at_once(self, sample: Sample, n_threads: int) -> int:
+        """How many columns to take at a time, in a group with `n_threads` host threads in all."""
 
     def copy_columns(self, sample: Sample, columns: Integers) -> Any:
         """This rank's (columns, rows) values, to be gathered."""
 
-    def cut(
-        self, sample: Sample, parts: list[Any], columns: Integers, share: slice, budgets: Integers
+    def find_edges(
+        self, sample: Sample, copies: list[Any], columns: Integers, share: slice, budgets: Integers
     ) -> Edges:
-        """The edges of `columns[share]`, from all ranks' copies. Every column has a budget."""
+        """The edges of `columns[share]`, from all ranks' copies. Column c gets `budgets[c]` bins
+        at most."""
 
 
 class Trainer(Protocol):
@@ -254,8 +289,8 @@ class Backend(Protocol):
     def survey(self, matrix: Matrix, limit: int) -> Survey:
         """Find missing values, and the values of each column that has at most `limit`."""
 
-    def device_cutter(self) -> Cutter | None:
-        """The cutter that works in device memory; None on the CPU."""
+    def device_edge_finder(self) -> EdgeFinder | None:
+        """The edge finder that works in device memory; None on the CPU."""
 
     def to_host(self, matrix: Matrix) -> Any:
         """The matrix as a HostMatrix; a host matrix is returned as it is."""
@@ -266,8 +301,19 @@ class Backend(Protocol):
         The word of a zero is 0, so sparse and dense rows agree, as do all types and devices.
         """
 
-    def trainer(self, setup: TrainingSetup) -> Trainer:
-        """Bin the rows, and allocate what growing trees takes."""
+    def bin(self, batches: Iterable[Batch], bins: Bins, size: MatrixSize) -> BinnedData:
+        """Bin batches that add up to `size`. Each is done with before the next is asked for."""
+
+    def replay(self, forest: Forest, data: BinnedData, scores: Floats) -> None:
+        """Add the binned rows' leaf values to their (outputs, rows) scores, in place.
+
+        The forest's features are columns of `data.bins`, and its thresholds are their edges.
+        """
+
+    def trainer(
+        self, data: BinnedData, rows: TrainingRows, loss: LossSpec, tree: TreeSpec
+    ) -> Trainer:
+        """Allocate what growing trees on the data takes."""
 
     def lambdarank(self, trainer: Trainer, queries: Queries) -> LambdaRankGradients:
         """For a trainer whose loss is SUPPLIED. Call it before the first round."""

@@ -147,8 +147,9 @@ def _encode_dense(tables: Sequence[Table], schema: Schema) -> np.ndarray:
             for index, numbers in table.data.items():
                 block[:, index] = numbers
         else:
-            block[...] = table.data
-            scratch.release_rows(table.data, table.n_rows)
+            unfilled = block
+            for rows in scratch.drain(table.data):
+                unfilled[: len(rows)], unfilled = rows, unfilled[len(rows) :]
         for index, column in table.categories.items():
             block[:, index] = column.recode(schema.codes[index], matrix.dtype)
     return matrix

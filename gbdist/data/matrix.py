@@ -1,7 +1,8 @@
 """The three forms of feature matrix that backends take."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,3 +30,33 @@ class DeviceMatrix:
 # matrix doesn't store is 0, and a categorical column holds codes.
 HostMatrix: TypeAlias = np.ndarray | csr_array
 Matrix: TypeAlias = np.ndarray | csr_array | DeviceMatrix
+
+
+class MatrixSize(NamedTuple):
+    n_rows: int
+    n_columns: int
+    n_stored: int | None = None  # The stored cells of a sparse matrix; None for a dense one.
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> Self:
+        n_rows, n_columns = matrix.shape
+        return cls(n_rows, n_columns, getattr(matrix, "nnz", None))
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.n_stored is not None
+
+    def rows_holding(self, n_cells: int) -> int:
+        """How many rows have about this many cells; at least 1."""
+        stored = self.n_rows * self.n_columns if self.n_stored is None else self.n_stored
+        return max(1, n_cells * self.n_rows // (stored + 1))
+
+
+def split_rows(matrix: Matrix, step: int) -> Iterator[tuple[slice, Matrix]]:
+    """The matrix `step` rows at a time, and which rows those are."""
+    for start in range(0, matrix.shape[0], step):
+        rows = slice(start, min(start + step, matrix.shape[0]))
+        if isinstance(matrix, DeviceMatrix):
+            yield rows, matrix[np.arange(rows.start, rows.stop)]
+        else:
+            yield rows, matrix[rows]

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from gbdist.backends.protocol import Backend, GrownTree, TrainingSetup
+from gbdist.backends.protocol import Backend, Batch, GrownTree, LossSpec, TrainingRows, TreeSpec
 from gbdist.backends.records import RUN
 from gbdist.data.dataset import Dataset
 from gbdist.data.schema import Schema
+from gbdist.data.source import Source
 from gbdist.model.forest import Forest
 from gbdist.training.binning.columns import Columns, encoded_levels, level_codes, partitioned_levels
 from gbdist.training.binning.edges import find_bins
@@ -47,24 +48,28 @@ class Booster:
         self._monotone = bins.columns["monotone"] if any(parameters.monotone or ()) else None
         self._layout = QueryLayout(train, group) if parameters.objective == "lambdarank" else None
         groups = rules.interaction_groups(parameters, self.columns)
-        setup = TrainingSetup(
-            matrix=train.matrix,
-            bins=bins,
-            labels=train.labels,
-            weights=weights.values,
-            runs=_run_records(train),
-            scores=training_scores(start, train, self.columns, buckets, backend),
-            loss=objective.loss,
-            quantiles=objective.quantiles,
-            bounds=objective.bounds,
-            rules=rules.tree_rules(parameters, objective, weights.exponent, groups.shape[1]),
-            groups=groups,
-            schedule=plan_schedule(parameters, bins, train.total_rows, group, backend),
-            total_rows=train.total_rows,
-            distributed=group.size > 1,
-            extra_bins=extra_bins,
+        scores = training_scores(start, train, self.columns, buckets, backend)
+        source = Source.of(train.matrix)
+        batches = (
+            Batch(matrix, None if extra_bins is None else extra_bins[:, rows])
+            for rows, matrix in source.consume()
         )
-        self._grower = TreeGrower(setup, group, backend)
+        spec = TreeSpec(
+            rules.tree_rules(parameters, objective, weights.exponent, groups.shape[1]),
+            bins.columns,
+            groups,
+            plan_schedule(parameters, bins, train.total_rows, group, backend),
+            distributed=group.size > 1,
+        )
+        trainer = backend.trainer(
+            backend.bin(batches, bins, source.size),
+            TrainingRows(
+                train.labels, weights.values, scores, _run_records(train), train.total_rows
+            ),
+            LossSpec(objective.loss, objective.quantiles, objective.bounds),
+            spec,
+        )
+        self._grower = TreeGrower(trainer, spec, group)
         if self._layout is not None:
             queries = self._layout.for_training(train.labels)
             self._lambdarank = backend.lambdarank(self._grower.trainer, queries)

@@ -18,6 +18,13 @@ GBDIST_INLINE i32 find_bin(const Column& column, const double* edges, double val
   return first;
 }
 
+// A value in the bin. A split at one of the column's edges sends it the way of all the bin's
+// values.
+GBDIST_INLINE double bin_value(const Column& column, const double* edges, i32 bin) {
+  if (bin == column.n_bins) return not_a_number();
+  return column.categorical ? bin : edges[column.offset + bin];
+}
+
 // The bin, within its column, of one cell of a sparse row. [begin, end) are the row's stored
 // cells as ascending histogram positions.
 GBDIST_INLINE i32 sparse_bin(const Column& column, const u32* begin, const u32* end) {

@@ -26,15 +26,15 @@ GBDIST_INLINE auto sort_key(T value) {
 
 // A column's distinct values other than NaN, in order.
 template <typename T>
-struct Tallies {
+struct ValueCounts {
   const T* values;
   const i64* weights;  // Of each value and all lower ones. Each adds at least 1.
   i64 size;
 };
 
-// Bins in proportion to the values that are not 0. The three that every column keeps are for
-// negative values, 0 and positive ones.
-GBDIST_INLINE i64 thrifty_budget(i64 budget, i64 non_zeros) {
+// Limits a column's bins in proportion to its non-zero values. The three that every column keeps
+// are for negative values, 0 and positive ones.
+GBDIST_INLINE i64 non_zero_budget(i64 budget, i64 non_zeros) {
   constexpr i64 kNonZerosPerBin = 8;
   return smaller(budget, 3 + non_zeros / kNonZerosPerBin);
 }
@@ -51,21 +51,21 @@ GBDIST_INLINE double between(double low, double high) {
 
 // Calls cut(i) where a bin ends before value i. False as soon as the budget is exceeded.
 template <typename T, typename Cut>
-GBDIST_INLINE bool fill_bins(const Tallies<T>& tallies, i64 capacity, i64 budget, Cut cut) {
+GBDIST_INLINE bool fill_bins(const ValueCounts<T>& counts, i64 capacity, i64 budget, Cut cut) {
   for (i64 next = 0; budget > 0; --budget) {
-    const i64 full = (next == 0 ? 0 : tallies.weights[next - 1]) + capacity;
+    const i64 full = (next == 0 ? 0 : counts.weights[next - 1]) + capacity;
     ++next;
     // With branches, which a CPU predicts well here: close capacities take much the same path.
-    for (i64 length = smaller(capacity, tallies.size - next); length > 0;) {
+    for (i64 length = smaller(capacity, counts.size - next); length > 0;) {
       const i64 half = length / 2;
-      if (tallies.weights[next + half] > full) {
+      if (counts.weights[next + half] > full) {
         length = half;
       } else {
         next += half + 1;
         length -= half + 1;
       }
     }
-    if (next == tallies.size) return true;
+    if (next == counts.size) return true;
     cut(next);
   }
   return false;
@@ -75,13 +75,13 @@ GBDIST_INLINE bool fill_bins(const Tallies<T>& tallies, i64 capacity, i64 budget
 // `count` returns to all of them how many passed it true. A greater capacity never takes more bins,
 // so the result is the same for any number of threads.
 template <typename T, typename Count>
-GBDIST_INLINE i64 least_capacity(const Tallies<T>& tallies, i64 budget, i32 probe, i32 n_probes,
+GBDIST_INLINE i64 least_capacity(const ValueCounts<T>& counts, i64 budget, i32 probe, i32 n_probes,
                                  Count count) {
-  i64 low = 0, high = tallies.size <= budget ? 0 : tallies.weights[tallies.size - 1];
+  i64 low = 0, high = counts.size <= budget ? 0 : counts.weights[counts.size - 1];
   while (low < high) {
     const i64 step = (high - low) / (n_probes + 1) + 1;
     const i32 too_small =
-        count(!fill_bins(tallies, low + (probe + 1) * step - 1, budget, [](i64) {}));
+        count(!fill_bins(counts, low + (probe + 1) * step - 1, budget, [](i64) {}));
     low += too_small * step;
     high = smaller(high, low + step - 1);
   }
@@ -90,10 +90,10 @@ GBDIST_INLINE i64 least_capacity(const Tallies<T>& tallies, i64 budget, i32 prob
 
 // Calls emit(edge) with the upper edge of each bin, in order.
 template <typename T, typename Emit>
-GBDIST_INLINE void emit_edges(const Tallies<T>& tallies, i64 capacity, i64 budget, Emit emit) {
-  if (tallies.size > 0) {
-    fill_bins(tallies, capacity, budget,
-              [&](i64 i) { emit(between(tallies.values[i - 1], tallies.values[i])); });
+GBDIST_INLINE void emit_edges(const ValueCounts<T>& counts, i64 capacity, i64 budget, Emit emit) {
+  if (counts.size > 0) {
+    fill_bins(counts, capacity, budget,
+              [&](i64 i) { emit(between(counts.values[i - 1], counts.values[i])); });
   }
   emit(infinity());
 }

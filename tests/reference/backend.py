@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import scipy.sparse
 
-from gbdist.backends.protocol import LocalHistograms, ObjectiveBuffers, Survey
+from gbdist.backends.protocol import BinnedData, LocalHistograms, ObjectiveBuffers, Survey
 from gbdist.backends.records import LossKind
 from tests.reference import losses
 from tests.reference.arithmetic import (
@@ -58,16 +58,14 @@ def _add_trees(forest, X, scores):
 class ReferenceTrainer:
     """Each step searches the nodes that the last one made, and then opens the best of all."""
 
-    def __init__(self, setup):
-        assert setup.total_rows == len(setup.labels), "the oracle is a group of one"
-        self.setup, self.rules, self.loss = setup, _fields(setup.rules), _fields(setup.loss)
-        pairs = zip(_dense(setup.matrix).T, setup.bins.columns, strict=False)
-        binned = [_binned(*pair, setup.bins.edges) for pair in pairs]
-        self.bins = np.array([*binned, *(() if setup.extra_bins is None else setup.extra_bins)])
-        self.n_rows = len(setup.labels)
-        self.raw = np.broadcast_to(setup.scores, (len(setup.scores), self.n_rows)).copy()
+    def __init__(self, data, rows, loss, spec):
+        assert rows.total_rows == len(rows.labels), "the oracle is a group of one"
+        self.spec, self.rules = spec, _fields(spec.rules)
+        self.loss_spec, self.loss = loss, _fields(loss.record)
+        self.bins, self.labels, self.n_rows = data.storage, rows.labels, len(rows.labels)
+        self.raw = np.broadcast_to(rows.scores, (len(rows.scores), self.n_rows)).copy()
         self.supplied = np.zeros((2, *self.raw.shape))
-        self.weights = np.ones(self.n_rows) if setup.weights is None else setup.weights
+        self.weights = np.ones(self.n_rows) if rows.weights is None else rows.weights
 
     def supply_derivatives(self, gradients, hessians):
         self.supplied[0], self.supplied[1] = gradients, hessians
@@ -79,7 +77,7 @@ class ReferenceTrainer:
         """(outputs, 2, rows) gradients and hessians."""
         if self.loss.kind == LossKind.SUPPLIED:
             return np.stack(self.supplied, axis=1)
-        pair = losses.derivatives(self.loss, self.setup.quantiles, self.setup.labels, self.raw)
+        pair = losses.derivatives(self.loss, self.loss_spec.quantiles, self.labels, self.raw)
         return np.stack(pair, axis=1)
 
     def measure_derivatives(self):
@@ -89,9 +87,9 @@ class ReferenceTrainer:
         derivatives = self._derivatives()
         assert np.isfinite(derivatives).all()
         peaks = np.abs(derivatives).max(axis=2)
-        if self.setup.bounds is not None:
-            assert (peaks <= self.setup.bounds).all(), "the bounds must hold for any scores"
-            peaks[:] = self.setup.bounds
+        if self.loss_spec.bounds is not None:
+            assert (peaks <= self.loss_spec.bounds).all(), "the bounds must hold for any scores"
+            peaks[:] = self.loss_spec.bounds
         self.exponents = np.vectorize(fixed_point_exponent)(peaks)
         self.fixed = nearest(np.ldexp(derivatives, self.exponents[:, :, None]))
 
@@ -110,7 +108,7 @@ class ReferenceTrainer:
         )
         with np.errstate(all="ignore"):  # Rules may overflow on the scale of tiny derivatives.
             criterion = Criterion(self.rules, *self.exponents[output])
-        self.tree = Tree(self.setup, self.bins, terms, criterion, draws, columns)
+        self.tree = Tree(self.spec, self.bins, terms, criterion, draws, columns)
 
     def steps(self):
         while self.tree.unsearched:
@@ -144,7 +142,7 @@ class ReferenceTrainer:
     def _residuals(self):
         for leaf, rows in self.tree.leaves():
             rows = rows[self.sampled[rows]]
-            yield leaf, self.setup.labels[rows] - self.raw[self.output, rows], self.weights[rows]
+            yield leaf, self.labels[rows] - self.raw[self.output, rows], self.weights[rows]
 
     def count_residuals(self, prefixes, known, width):
         counts = np.zeros((len(prefixes), 2**width), np.int64)
@@ -217,6 +215,20 @@ class ReferenceBackend:
         counts = np.array([len(values) if len(values) <= limit else -1 for values in distinct])
         listed = [values for values in distinct if len(values) <= limit]
         return Survey(np.isnan(X).any(axis=0), counts, np.concatenate([[], *listed]))
+
+    def bin(self, batches, bins, size):
+        """The storage is a (columns, rows) array."""
+        parts = [np.zeros((len(bins.columns), 0), np.int64)]
+        for matrix, extra_bins in batches:
+            pairs = zip(_dense(matrix).T, bins.columns, strict=False)
+            own = [_binned(*pair, bins.edges) for pair in pairs]
+            parts.append(np.array([*own, *(() if extra_bins is None else extra_bins)]))
+        return BinnedData(bins, size, np.hstack(parts))
+
+    def replay(self, forest, data, scores):
+        columns, bins = data.bins.columns, data.storage.T
+        values = np.where(columns["categorical"], bins, data.bins.edges[columns["offset"] + bins])
+        _add_trees(forest, np.where(bins == columns["n_bins"], np.nan, values), scores)
 
     def to_host(self, matrix):
         return matrix

@@ -88,8 +88,8 @@ class Criterion:
 class Tree:
     """`bins` is (columns, rows); `terms` is what each row adds to a sum, 0 if it isn't sampled."""
 
-    def __init__(self, setup, bins, terms, criterion, draws, columns):
-        self.setup, self.bins, self.terms, self.criterion = setup, bins, terms, criterion
+    def __init__(self, spec, bins, terms, criterion, draws, columns):
+        self.spec, self.bins, self.terms, self.criterion = spec, bins, terms, criterion
         self.draws, self.columns = draws, columns.tolist()
         self.nodes, self.unsearched, self.waiting = [], [], []
         self._add(np.arange(terms.shape[1]), (-np.inf, np.inf), draws.root_key, (), -1)
@@ -102,7 +102,7 @@ class Tree:
 
     def histograms(self):
         """(unsearched nodes, columns, sums, bins), with a bin for NaN after each column's last."""
-        n_bins = self.setup.bins.columns["n_bins"].max() + 1
+        n_bins = self.spec.columns["n_bins"].max() + 1
         result = np.zeros((len(self.unsearched), len(self.bins), 3, n_bins), np.int64)
         for histograms, index in zip(result, self.unsearched, strict=True):
             rows = self.nodes[index].rows
@@ -135,14 +135,14 @@ class Tree:
 
     def open_best(self):
         """Open the waiting nodes, the best first, until one has a child to search."""
-        limit = self.setup.schedule.max_leaves or np.inf
+        limit = self.spec.schedule.max_leaves or np.inf
         while self.waiting and not self.unsearched and (len(self.nodes) + 1) // 2 < limit:
             best = max(self.waiting, key=lambda index: self.nodes[index].improvement)
             self.waiting.remove(best)
             self._open(best)
 
     def _allowed_columns(self, node):
-        count, groups = len(self.columns), self.setup.groups
+        count, groups = len(self.columns), self.spec.groups
         for position, column in enumerate(self.columns):
             together = sorted({column, *node.path})
             constrained = self.criterion.rules.group_words and len(together) > 1
@@ -153,7 +153,7 @@ class Tree:
                 yield column
 
     def _best_split(self, node, index, histogram):
-        column = self.setup.bins.columns[index]
+        column = self.spec.columns[index]
         bins, missing = histogram[:, : column["n_bins"]], histogram[:, column["n_bins"], None]
         order = np.arange(column["n_bins"])
         if column["categorical"]:
@@ -179,7 +179,7 @@ class Tree:
         goes_left = node.split.goes_left[self.bins[column, node.rows]]
         halves = node.rows[goes_left], node.rows[~goes_left]
         bounds = [node.bounds, node.bounds]
-        if direction := self.setup.bins.columns["monotone"][column]:
+        if direction := self.spec.columns["monotone"][column]:
             sums = [self.terms[:, rows].sum(axis=1) for rows in halves]
             middle = 0.5 * sum(self.criterion.step(each, node.bounds) for each in sums)
             bounds = [(node.bounds[0], middle), (middle, node.bounds[1])][::direction]
@@ -215,6 +215,6 @@ class Tree:
         fields["score"], fields["left"] = split.score, tuple(self.nodes[node.left].sums)
         fields["column"], fields["bin"] = split.column, split.last
         fields["missing_left"] = split.missing_left
-        if self.setup.bins.columns["categorical"][split.column]:
+        if self.spec.columns["categorical"][split.column]:
             members = np.isin(np.arange(MAX_CATEGORY_BINS), np.flatnonzero(split.goes_left[:-1]))
             fields["categories"] = np.packbits(members, bitorder="little").view("<u4")

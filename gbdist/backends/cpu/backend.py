@@ -1,24 +1,31 @@
 """The CPU's side of the backend protocol."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gbdist.backends.cpu import binning
 from gbdist.backends.cpu import forest as host_forest
 from gbdist.backends.cpu.evaluator import CpuEvaluator
 from gbdist.backends.cpu.lambdarank import CpuLambdaRank
 from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.backends.cpu.trainer import CpuTrainer
 from gbdist.backends.protocol import (
+    Batch,
+    BinnedData,
+    Bins,
     Floats,
+    LossSpec,
     Queries,
     Survey,
     Trainer,
-    TrainingSetup,
+    TrainingRows,
+    TreeSpec,
     Words,
 )
-from gbdist.data.matrix import Matrix
+from gbdist.data.matrix import Matrix, MatrixSize
 from gbdist.model.forest import Forest
 from gbdist.numerics import hashing
 from gbdist.numerics.extension import native
@@ -42,7 +49,7 @@ class CpuBackend:
         values = native.survey(self.pool, native_matrix(matrix), limit, has_missing, counts)
         return Survey(has_missing, counts, values)
 
-    def device_cutter(self) -> None:
+    def device_edge_finder(self) -> None:
         return None
 
     def to_host(self, matrix: Matrix) -> Any:
@@ -51,8 +58,16 @@ class CpuBackend:
     def hash_rows(self, matrix: Matrix, factors: Words) -> Words:
         return hashing.hash_rows(matrix, factors)
 
-    def trainer(self, setup: TrainingSetup) -> CpuTrainer:
-        return CpuTrainer(self.pool, setup, self._comm)
+    def bin(self, batches: Iterable[Batch], bins: Bins, size: MatrixSize) -> BinnedData:
+        return binning.bin_batches(self.pool, batches, bins, size, self._comm)
+
+    def replay(self, forest: Forest, data: BinnedData, scores: Floats) -> None:
+        binning.replay(self.pool, self.n_threads, forest, data, scores)
+
+    def trainer(
+        self, data: BinnedData, rows: TrainingRows, loss: LossSpec, tree: TreeSpec
+    ) -> CpuTrainer:
+        return CpuTrainer(self.pool, data, rows, loss, tree, self._comm)
 
     def lambdarank(self, trainer: Trainer, queries: Queries) -> CpuLambdaRank:
         return CpuLambdaRank(self.pool, trainer.objective_buffers(), queries)

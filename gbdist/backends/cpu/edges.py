@@ -8,12 +8,14 @@ from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.backends.protocol import Edges, Integers, Sample
 from gbdist.numerics.extension import native
 
-_BATCH_CELLS = 2**21
-_WIDEST_BATCH = 128  # Columns; a batch grows to this to give every thread of every rank one.
+# The cells of the sample to copy at a time. More are, up to the most columns, if that gives every
+# thread of every rank a column.
+_CELLS_AT_ONCE = 2**21
+_MOST_COLUMNS_AT_ONCE = 128
 
 
-class EdgeFinder:
-    """Holds the threads that find edges on the host, whatever device trains. It is a Cutter."""
+class HostEdgeFinder:
+    """The EdgeFinder for samples in host memory, whatever device trains. It has its own threads."""
 
     def __init__(self, n_threads: int) -> None:
         self.n_threads = n_threads
@@ -25,28 +27,32 @@ class EdgeFinder:
     def __exit__(self, *exception: object) -> None:
         self._pool.stop()
 
-    def batch_width(self, sample: Sample, n_threads: int) -> int:
-        return max(_BATCH_CELLS // sample.size, min(n_threads, _WIDEST_BATCH))
+    def columns_at_once(self, sample: Sample, n_threads: int) -> int:
+        return max(_CELLS_AT_ONCE // sample.size, min(n_threads, _MOST_COLUMNS_AT_ONCE))
 
     def copy_columns(self, sample: Sample, columns: Integers) -> np.ndarray:
-        result: np.ndarray = np.empty((len(columns), len(sample.rows)), sample.dtype)
-        native.copy_columns(self._pool, native_matrix(sample.matrix), sample.rows, columns, result)
-        return result
+        copies: list[np.ndarray] = [np.empty((len(columns), 0), sample.dtype)]
+        for matrix, rows in sample.parts:
+            copies.append(np.empty((len(columns), len(rows)), sample.dtype))
+            native.copy_columns(self._pool, native_matrix(matrix), rows, columns, copies[-1])
+        return copies[-1] if len(copies) <= 2 else np.hstack(copies)
 
-    def cut(
+    def find_edges(
         self,
         sample: Sample,
-        parts: list[np.ndarray],
+        copies: list[np.ndarray],
         columns: Integers,
         share: slice,
         budgets: Integers,
     ) -> Edges:
-        parts = [part.reshape(len(columns), -1)[share] for part in parts]
-        values = parts[0] if len(parts) == 1 else np.hstack(parts)
+        copies = [copy.reshape(len(columns), -1)[share] for copy in copies]
+        values = copies[0] if len(copies) == 1 else np.hstack(copies)
         starts = np.arange(len(values) + 1) * sample.size
         weights = None if sample.weights is None else np.tile(sample.weights, len(values))
         own = columns[share]
-        return self.of_ragged(own, values, starts, budgets[own], weights, thrifty=sample.thrifty)
+        return self.of_ragged(
+            own, values, starts, budgets[own], weights, limit_by_non_zeros=sample.limit_by_non_zeros
+        )
 
     def of_ragged(
         self,
@@ -57,11 +63,14 @@ class EdgeFinder:
         weights: Integers | None = None,
         total_weight: int = 0,
         *,
-        thrifty: bool = False,
+        limit_by_non_zeros: bool = False,
     ) -> Edges:
-        """What a column's weights lack of `total_weight` belongs to the value 0."""
+        """The edges of columns whose values are ``values[starts[i]:starts[i + 1]]``.
+
+        Whatever a column's weights lack of `total_weight` is the weight of the value 0.
+        """
         n_bins = np.empty(len(columns), np.int64)
         edges = native.find_edges(
-            self._pool, values, weights, starts, total_weight, budgets, thrifty, n_bins
+            self._pool, values, weights, starts, total_weight, budgets, limit_by_non_zeros, n_bins
         )
         return Edges(columns, n_bins, edges)

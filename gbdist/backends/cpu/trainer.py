@@ -1,4 +1,4 @@
-"""One rank's binned rows and scores, held by the extension."""
+"""Growing trees on the CPU. The extension holds the state."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -6,81 +6,69 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.backends.protocol import (
+    BinnedData,
     Floats,
     GrownTree,
     Integers,
     LocalHistograms,
+    LossSpec,
     ObjectiveBuffers,
-    TrainingSetup,
+    TrainingRows,
+    TreeSpec,
 )
 from gbdist.backends.records import NODE, SPLIT, SUMS
-from gbdist.data.scratch import release_rows
 from gbdist.numerics.extension import as_bytes, native
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator
 
-# Python sees Ctrl-C, and a failed peer, only between calls.
-_CELLS_PER_CALL = 2**24
-
-
-def _bin_rows(pool: Any, setup: TrainingSetup, comm: "Communicator | None") -> Any:
-    matrix = setup.matrix
-    extra_bins = np.zeros(0, np.uint8) if setup.extra_bins is None else setup.extra_bins
-    source = native.BinSource(
-        native_matrix(matrix), as_bytes(setup.bins.columns), setup.bins.edges, extra_bins
-    )
-    binned = native.BinnedMatrix(source)
-    n_rows = matrix.shape[0]
-    cells = getattr(matrix, "nnz", n_rows * matrix.shape[1])
-    step = 1 + _CELLS_PER_CALL * n_rows // (1 + cells)
-    for begin in range(0, n_rows, step):
-        binned.bin_rows(pool, source, begin, min(begin + step, n_rows))
-        release_rows(matrix, begin + step)
-        if comm is not None:
-            comm.check()
-    binned.finish(pool)
-    return binned
-
 
 class CpuTrainer:
     """The extension borrows the arrays that this object keeps."""
 
-    def __init__(self, pool: Any, setup: TrainingSetup, comm: "Communicator | None") -> None:
-        binned = _bin_rows(pool, setup, comm)
+    def __init__(
+        self,
+        pool: Any,
+        data: BinnedData,
+        rows: TrainingRows,
+        loss: LossSpec,
+        tree: TreeSpec,
+        comm: "Communicator | None",
+    ) -> None:
         self._pool = pool
         self._world_size = 1 if comm is None else comm.world_size
-        self._scores = np.require(setup.scores, np.float64, ["C", "W"])
-        if self._scores.shape[1] != len(setup.labels):
-            self._scores = np.repeat(self._scores, len(setup.labels), axis=1)
+        self._scores = np.require(rows.scores, np.float64, ["C", "W"])
+        if self._scores.shape[1] != len(rows.labels):
+            self._scores = np.repeat(self._scores, len(rows.labels), axis=1)
         self._derivatives: tuple[Floats, Floats] | None = None
         self._peaks = np.zeros((len(self._scores), 2), np.int64)
-        if setup.bounds is not None:
-            self._peaks.view(np.float64)[:] = setup.bounds
+        if loss.bounds is not None:
+            self._peaks.view(np.float64)[:] = loss.bounds
         self._words = np.empty(0, np.int64)
-        self._borrowed = labels, weights, runs, groups = (
-            np.ascontiguousarray(setup.labels),
-            None if setup.weights is None else np.ascontiguousarray(setup.weights),
-            as_bytes(setup.runs),
-            np.ascontiguousarray(setup.groups),
+        self._borrowed = labels, weights, runs, columns, groups = (
+            np.ascontiguousarray(rows.labels),
+            None if rows.weights is None else np.ascontiguousarray(rows.weights),
+            as_bytes(rows.runs),
+            as_bytes(tree.columns),
+            np.ascontiguousarray(tree.groups),
         )
-        plan = setup.schedule
+        plan = tree.schedule
         self._native = native.Trainer(
             pool,
-            binned,
+            data.storage,
             labels,
             weights,
             self._scores,
             runs,
-            as_bytes(setup.loss),
-            setup.quantiles,
-            as_bytes(setup.rules),
+            as_bytes(loss.record),
+            loss.quantiles,
+            as_bytes(tree.rules),
+            columns,
             groups,
             native.Schedule(plan.max_width, plan.slots, plan.max_leaves, plan.subtract),
-            setup.total_rows,
-            native.Ranks(setup.distributed, 0 if comm is None else comm.rank, self._world_size),
+            rows.total_rows,
+            native.Ranks(tree.distributed, 0 if comm is None else comm.rank, self._world_size),
         )
 
     def supply_derivatives(self, gradients: Floats, hessians: Floats) -> None:

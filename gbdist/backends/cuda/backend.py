@@ -1,6 +1,7 @@
 """One GPU as a Backend."""
 
 import weakref
+from collections.abc import Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,25 @@ from numpy.typing import NDArray
 from gbdist.backends import open_backend
 from gbdist.backends.cuda import binning
 from gbdist.backends.cuda import forest as device_forest
-from gbdist.backends.cuda.edges import CudaCutter
+from gbdist.backends.cuda.edges import CudaEdgeFinder
 from gbdist.backends.cuda.evaluator import CudaEvaluator
 from gbdist.backends.cuda.lambdarank import CudaLambdaRank
 from gbdist.backends.cuda.matrix import hash_rows, to_host
 from gbdist.backends.cuda.trainer import CudaTrainer
-from gbdist.backends.protocol import Floats, Queries, Survey, Trainer, TrainingSetup, Words
-from gbdist.data.matrix import DeviceMatrix, Matrix
+from gbdist.backends.protocol import (
+    Batch,
+    BinnedData,
+    Bins,
+    Floats,
+    LossSpec,
+    Queries,
+    Survey,
+    Trainer,
+    TrainingRows,
+    TreeSpec,
+    Words,
+)
+from gbdist.data.matrix import DeviceMatrix, Matrix, MatrixSize
 from gbdist.distributed.timeouts import Timeout, resolve_timeout
 from gbdist.gpu import Device, Stream
 from gbdist.model.forest import Forest
@@ -54,8 +67,8 @@ class CudaBackend:
         with closing(open_backend(None, self.n_threads)) as host:
             return host.survey(matrix, limit)
 
-    def device_cutter(self) -> CudaCutter:
-        return CudaCutter(self.stream)
+    def device_edge_finder(self) -> CudaEdgeFinder:
+        return CudaEdgeFinder(self.stream)
 
     def to_host(self, matrix: Matrix) -> Any:
         return to_host(self.stream, matrix) if isinstance(matrix, DeviceMatrix) else matrix
@@ -65,8 +78,18 @@ class CudaBackend:
             return hash_rows(self.stream, matrix, factors)
         return hashing.hash_rows(matrix, factors)
 
-    def trainer(self, setup: TrainingSetup) -> CudaTrainer:
-        trainer = CudaTrainer(self.stream, setup)
+    def bin(self, batches: Iterable[Batch], bins: Bins, size: MatrixSize) -> BinnedData:
+        storage = binning.bin_batches(self.stream, batches, bins, size)
+        self._made.add(storage)
+        return BinnedData(bins, size, storage)
+
+    def replay(self, forest: Forest, data: BinnedData, scores: Floats) -> None:
+        device_forest.replay(self.stream, forest, data, scores)
+
+    def trainer(
+        self, data: BinnedData, rows: TrainingRows, loss: LossSpec, tree: TreeSpec
+    ) -> CudaTrainer:
+        trainer = CudaTrainer(self.stream, data, rows, loss, tree)
         self._made.add(trainer)
         return trainer
 

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.cuda.launching import Scratch, launch_over
-from gbdist.backends.cuda.matrix import chunks
-from gbdist.backends.cuda.records import DEVICE_FOREST, Argument
-from gbdist.backends.protocol import Floats
+from gbdist.backends.cuda.matrix import CHUNK_BYTES, chunks
+from gbdist.backends.cuda.records import BIN_VALUES, DEVICE_FOREST, Argument
+from gbdist.backends.protocol import BinnedData, Floats
 from gbdist.data.matrix import Matrix
 from gbdist.gpu import Stream
 from gbdist.model.forest import Forest
@@ -37,6 +37,20 @@ def predict(stream: Stream, forest: Forest, matrix: Matrix, margins: Floats | No
         launch_over(stream, kernel, scores.size, trees, raw, scores)
         stream.download(scores, result[:, rows])
     return result
+
+
+def replay(stream: Stream, forest: Forest, data: BinnedData, scores: Floats) -> None:
+    kernel = stream.device.load_module("predict").kernel("replay_trees")
+    trees = upload_forest(Scratch(stream), forest)
+    columns, edges = map(stream.to_device, (data.bins.columns, data.bins.edges))
+    values = Argument.of(BIN_VALUES, rows=data.storage.record, columns=columns, edges=edges)
+    step = max(CHUNK_BYTES // (8 * forest.n_outputs), 1)
+    for first in range(0, data.size.n_rows, step):
+        part = scores[:, first : first + step]
+        on_device = stream.to_device(part)
+        values.update(first_row=first, n_rows=part.shape[1])
+        launch_over(stream, kernel, part.size, trees, values, on_device)
+        stream.download(on_device, part)
 
 
 def apply(stream: Stream, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gbdist.backends.cuda.launching import launch_over, load_kernels
 from gbdist.backends.cuda.records import LOSS_INPUTS, Argument
-from gbdist.backends.protocol import Floats, ObjectiveBuffers, TrainingSetup
+from gbdist.backends.protocol import Floats, LossSpec, ObjectiveBuffers, TrainingRows
 from gbdist.backends.records import LossKind
 from gbdist.gpu import DeviceArray, Stream
 
@@ -14,25 +14,25 @@ _KERNELS = "spread_scores clear_peaks measure_derivatives round_derivatives"
 class Gradients:
     """The arrays that a trainer updates once a round, and that its trees read."""
 
-    def __init__(self, stream: Stream, setup: TrainingSetup) -> None:
+    def __init__(self, stream: Stream, rows: TrainingRows, loss: LossSpec) -> None:
         self._stream = stream
         self._kernels = load_kernels(stream, "gradients", _KERNELS)
-        self._n_rows = len(setup.labels)
-        shape = (len(setup.scores), self._n_rows)
-        self.labels = stream.to_device(setup.labels)
-        self.scores = self._starting_scores(setup.scores)
+        self._n_rows = len(rows.labels)
+        shape = (len(rows.scores), self._n_rows)
+        self.labels = stream.to_device(rows.labels)
+        self.scores = self._starting_scores(rows.scores)
         self.pairs = stream.device.empty((*shape, 2), np.int32)
-        bounds = np.array(setup.bounds or (0.0, 0.0), np.float64)
-        self.peaks = stream.to_device(np.tile(bounds.view(np.int64), (len(setup.scores), 1)))
+        bounds = np.array(loss.bounds or (0.0, 0.0), np.float64)
+        self.peaks = stream.to_device(np.tile(bounds.view(np.int64), (len(rows.scores), 1)))
         self._inputs = Argument.of(
             LOSS_INPUTS,
-            loss=setup.loss,
-            quantiles=stream.to_device(setup.quantiles),
+            loss=loss.record,
+            quantiles=stream.to_device(loss.quantiles),
             labels=self.labels,
             scores=self.scores,
             n_rows=self._n_rows,
         )
-        if setup.loss["kind"] == LossKind.SUPPLIED:
+        if loss.record["kind"] == LossKind.SUPPLIED:
             self._supplied = [stream.device.empty(shape, np.float64) for _ in range(2)]
             self._inputs.update(gradients=self._supplied[0], hessians=self._supplied[1])
 

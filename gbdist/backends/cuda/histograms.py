@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cuda.binning import WORD_BYTES, Binned, allocate_dense, words_for
+from gbdist.backends.cuda.binning import WORD_BYTES, BinnedRows, allocate_dense, words_for
 from gbdist.backends.cuda.launching import WARP, ceil_div, launch_over, power_of_two_above
 from gbdist.backends.cuda.records import TILING, Argument
-from gbdist.backends.protocol import TrainingSetup
+from gbdist.backends.protocol import BinnedData, TreeSpec
 from gbdist.gpu import Kernel, Properties, Stream
 
 # At the kernel's 64 registers a thread, this many fill a multiprocessor.
@@ -37,7 +37,7 @@ class Tiles:
     grid: int
 
 
-def plan_tiles(properties: Properties, rows: Binned, n_bins: int, planes: int) -> Tiles:
+def plan_tiles(properties: Properties, rows: BinnedRows, n_bins: int, planes: int) -> Tiles:
     """Take the widest tile, up to a column for each lane, whose `n_bins` fit in shared memory."""
     cells = properties.shared_memory_per_block // (4 * planes)
     if rows.bin_bytes:
@@ -63,20 +63,20 @@ def plan_tiles(properties: Properties, rows: Binned, n_bins: int, planes: int) -
 class _Source(NamedTuple):
     """Rows to build histograms from, and how."""
 
-    rows: Binned
+    rows: BinnedRows
     tiles: Tiles
     kernel: Kernel
     tiling: Argument
 
 
 class HistogramBuilder:
-    def __init__(self, stream: Stream, rows: Binned, setup: TrainingSetup) -> None:
+    def __init__(self, stream: Stream, data: BinnedData, spec: TreeSpec, *, weighted: bool) -> None:
         self._stream = stream
-        columns, weighted = setup.bins.columns, setup.weights is not None
+        rows, columns = data.storage, data.bins.columns
         self._offsets = columns["offset"]
         self._sizes = columns["n_bins"] + columns["has_missing"]
-        self._n_extra = len(columns) - setup.matrix.shape[1]
-        counted = bool(setup.rules["min_samples_leaf"].item())
+        self._n_extra = len(columns) - data.size.n_columns
+        counted = bool(spec.rules["min_samples_leaf"].item())
         self.lanes = 2 + counted
         self._planes = self.lanes + 2 * weighted
         defines = {"BIN_BYTES": rows.bin_bytes, "WEIGHTED": weighted, "COUNTED": counted}
@@ -126,7 +126,7 @@ class HistogramBuilder:
             copy = allocate_dense(self._stream, rows.n_rows, n_columns, rows.bin_bytes)
             self._copy = self._source_for(copy)
 
-    def _source_for(self, rows: Binned) -> _Source:
+    def _source_for(self, rows: BinnedRows) -> _Source:
         n_bins = int(self._sizes.max() if rows.bin_bytes else self._sizes.sum())
         tiles = plan_tiles(self._stream.device.properties, rows, n_bins, self._planes)
         tiling = Argument.of(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gbdist.backends.cuda.records import NODE_STATE, ROUTE, TREE_COUNTERS, Argument
-from gbdist.backends.protocol import GrownTree, TrainingSetup
+from gbdist.backends.protocol import GrownTree, TreeSpec
 from gbdist.backends.records import NODE
 from gbdist.gpu import DeviceArray, Stream
 
@@ -12,18 +12,18 @@ from gbdist.gpu import DeviceArray, Stream
 RESERVED_NODES = 1 << 18
 
 
-def _most_nodes(setup: TrainingSetup) -> int:
-    leaves = min(2 ** int(setup.rules["max_depth"].item()), setup.total_rows)
-    return 2 * min(leaves, setup.schedule.max_leaves or leaves) - 1
+def _most_nodes(spec: TreeSpec, total_rows: int) -> int:
+    leaves = min(2 ** int(spec.rules["max_depth"].item()), total_rows)
+    return 2 * min(leaves, spec.schedule.max_leaves or leaves) - 1
 
 
 class NodeStore:
-    def __init__(self, stream: Stream, setup: TrainingSetup, tree: Argument) -> None:
+    def __init__(self, stream: Stream, spec: TreeSpec, total_rows: int, tree: Argument) -> None:
         self._stream, self._tree = stream, tree
-        self._limit = _most_nodes(setup)
-        self._best_first = setup.schedule.max_leaves > 0
+        self._limit = _most_nodes(spec, total_rows)
+        self._best_first = spec.schedule.max_leaves > 0
         self._parts: list[DeviceArray] = []
-        blind = 1 + 4 * sum(setup.schedule.blind_widths)
+        blind = 1 + 4 * sum(spec.schedule.blind_widths)
         self._resize(self._limit if self._best_first else max(RESERVED_NODES, blind))
         self.start()
 

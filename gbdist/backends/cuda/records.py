@@ -11,8 +11,8 @@ from gbdist.gpu import DeviceArray
 RAW_MATRIX = struct_dtype("cuda/runtime/matrix.cuh", "RawMatrix")
 
 BINNED_ROWS = struct_dtype("cuda/binning/binned.cuh", "BinnedRows")
-INGEST = struct_dtype("cuda/binning/bin.cu", "Ingest")
-CUTTING = struct_dtype("cuda/binning/edges.cu", "Cutting")
+RAW_CHUNK = struct_dtype("cuda/binning/bin.cu", "RawChunk")
+EDGE_SEARCH = struct_dtype("cuda/binning/edges.cu", "EdgeSearch")
 
 LOSS_INPUTS = struct_dtype("cuda/train/gradients.cu", "LossInputs")
 RANKING = struct_dtype("cuda/train/lambdarank.cu", "Ranking")
@@ -24,6 +24,7 @@ TASK = struct_dtype("cuda/train/tree.cuh", "Task")
 NODE_STATE = struct_dtype("cuda/train/tree.cuh", "NodeState")
 ROUTE = struct_dtype("cuda/train/tree.cuh", "Route")
 
+BIN_VALUES = struct_dtype("cuda/predict/predict.cu", "BinValues")
 DEVICE_FOREST = struct_dtype("cuda/predict/forest.cuh", "DeviceForest")
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cuda.binning import bin_rows
 from gbdist.backends.cuda.gradients import Gradients
 from gbdist.backends.cuda.histograms import HistogramBuilder
 from gbdist.backends.cuda.launching import (
@@ -24,12 +23,15 @@ from gbdist.backends.cuda.launching import (
 from gbdist.backends.cuda.nodes import NodeStore
 from gbdist.backends.cuda.records import CRITERION, TASK, TREE, Argument
 from gbdist.backends.protocol import (
+    BinnedData,
     Floats,
     GrownTree,
     Integers,
     LocalHistograms,
+    LossSpec,
     ObjectiveBuffers,
-    TrainingSetup,
+    TrainingRows,
+    TreeSpec,
 )
 from gbdist.backends.records import SPLIT
 from gbdist.gpu import DeviceArray, Kernel, Stream
@@ -47,28 +49,29 @@ _REFIT_BYTES = 9 << 20  # Holds the 2 ** 20 counts that a refit keeps to, if its
 
 
 class CudaTrainer:
-    def __init__(self, stream: Stream, setup: TrainingSetup) -> None:
-        rows = bin_rows(stream, setup)  # First, so that what follows reuses the chunks' memory.
+    def __init__(
+        self, stream: Stream, data: BinnedData, rows: TrainingRows, loss: LossSpec, spec: TreeSpec
+    ) -> None:
         self._stream = stream
-        self._gradients = Gradients(stream, setup)
-        self._n_rows = len(setup.labels)
+        self._gradients = Gradients(stream, rows, loss)
+        self._n_rows = len(rows.labels)
         self._kernels: dict[str, Kernel] = {}
         for module, names in _KERNELS.items():
             self._kernels |= load_kernels(stream, module, names)
-        self._schedule = schedule = setup.schedule
+        self._schedule = schedule = spec.schedule
         self._scan_warps = _SCAN_WARPS_PER_SM * stream.device.properties.sm_count
         # Only nodes with grandchildren keep a histogram, and none of those is above another.
-        self._n_slots = min(schedule.slots, 2 ** int(setup.rules["max_depth"].item()) // 4)
+        self._n_slots = min(schedule.slots, 2 ** int(spec.rules["max_depth"].item()) // 4)
         self._n_slots *= schedule.subtract
         self._per_task = 1 if schedule.subtract else 2
-        self._builder = HistogramBuilder(stream, rows, setup)
+        self._builder = HistogramBuilder(stream, data, spec, weighted=rows.weights is not None)
         step_size = schedule.max_width * self._per_task * self._builder.largest_size
         self._built = stream.device.empty(_ROOT_SUMS + step_size, np.int64)
         stream.memset(self._built)
         self._candidates = stream.device.empty(2 * max(self._scan_warps, schedule.max_width), SPLIT)
-        self._tree = self._allocate_tree(setup)
-        self._tree.update(rows=rows.record)
-        self._nodes = NodeStore(stream, setup, self._tree)
+        self._tree = self._allocate_tree(rows, spec)
+        self._tree.update(rows=data.storage.record)
+        self._nodes = NodeStore(stream, spec, rows.total_rows, self._tree)
         self._scratch = Scratch(stream)
         self._at_root = False
         self._n_nodes = 0
@@ -177,18 +180,18 @@ class CudaTrainer:
         n_chunks = min(self._n_rows // _CHUNK_ROWS + n_tasks, self._n_rows)
         self._on_tree(name, grid_for(self._stream, n_chunks, 1), BLOCK)
 
-    def _allocate_tree(self, setup: TrainingSetup) -> Argument:
+    def _allocate_tree(self, rows: TrainingRows, spec: TreeSpec) -> Argument:
         stream, empty = self._stream, self._stream.device.empty
-        width = setup.schedule.max_width
-        weights = None if setup.weights is None else stream.to_device(setup.weights)
+        width = spec.schedule.max_width
+        weights = None if rows.weights is None else stream.to_device(rows.weights)
         return Argument.of(
             TREE,
-            rules=setup.rules,
-            columns=stream.to_device(setup.bins.columns),
-            groups=stream.to_device(setup.groups),
+            rules=spec.rules,
+            columns=stream.to_device(spec.columns),
+            groups=stream.to_device(spec.groups),
             labels=self._gradients.labels,
-            runs=stream.to_device(setup.runs),
-            n_runs=len(setup.runs),
+            runs=stream.to_device(rows.runs),
+            n_runs=len(rows.runs),
             weights=weights,
             weighted_pairs=None if weights is None else empty((self._n_rows, 2), np.int64),
             order=empty((2, self._n_rows), np.int32),
@@ -196,15 +199,15 @@ class CudaTrainer:
             tasks=empty(width, TASK),
             task_rows=empty((width, 2), np.int32),
             # The stack is sorted by depth, and one step's children are all it has of any depth.
-            waiting=empty(2 * width * int(setup.rules["max_depth"].item()), np.int32),
+            waiting=empty(2 * width * int(spec.rules["max_depth"].item()), np.int32),
             free_slots=empty(self._n_slots, np.int32),
             root_sums=self._built,
             built=self._built[_ROOT_SUMS:],
             slots=empty((self._n_slots, self._builder.largest_size), np.int64),
             lanes=self._builder.lanes,
             candidates=self._candidates,
-            subtract=setup.schedule.subtract,
+            subtract=spec.schedule.subtract,
             max_width=width,
-            max_leaves=setup.schedule.max_leaves,
+            max_leaves=spec.schedule.max_leaves,
             n_slots=self._n_slots,
         )

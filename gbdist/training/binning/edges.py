@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from gbdist.backends.cpu.edges import EdgeFinder
-from gbdist.backends.protocol import Backend, Bins, Cutter, Edges, Integers, Sample, Survey
+from gbdist.backends.cpu.edges import HostEdgeFinder
+from gbdist.backends.protocol import Backend, Bins, EdgeFinder, Edges, Integers, Sample, Survey
 from gbdist.backends.records import COLUMN
 from gbdist.data.dataset import Dataset
 from gbdist.data.device import value_type
@@ -48,7 +48,7 @@ def find_bins(
     numeric = np.ones(n_columns, bool)
     numeric[list(levels)] = False
 
-    with EdgeFinder(backend.n_threads) as finder:
+    with HostEdgeFinder(backend.n_threads) as finder:
         surveyed = numeric & (has_many == 0)
         few = _own_bins(survey, surveyed, np.minimum(budgets, limit), group, finder)
         remaining = np.setdiff1d(np.flatnonzero(numeric), few.columns)
@@ -67,7 +67,11 @@ def _category_edges(levels: dict[int, int]) -> Edges:
 
 
 def _own_bins(
-    survey: Survey, chosen: NDArray[np.bool_], limits: Integers, group: Group, finder: EdgeFinder
+    survey: Survey,
+    chosen: NDArray[np.bool_],
+    limits: Integers,
+    group: Group,
+    finder: HostEdgeFinder,
 ) -> Edges:
     """A bin for each value, for those chosen columns whose values are within their limit."""
     owners = np.repeat(np.arange(len(chosen)), np.maximum(survey.counts, 0))
@@ -108,7 +112,7 @@ def _draw_sample(train: Dataset, max_bin: int, seed: int, group: Group) -> Sampl
     own_type = value_type(matrix.array) if isinstance(matrix, DeviceMatrix) else matrix.dtype
     dtype = np.float64 if group.any(not np.can_cast(own_type, np.float32)) else np.float32
     thrifty = size < train.total_rows or matrix.shape[1] * min(max_bin, size) > _ROOMY_BINS
-    return Sample(matrix, rows, size, weights, dtype, thrifty)
+    return Sample([(matrix, rows)], size, matrix.shape[1], weights, dtype, thrifty)
 
 
 def _share_of_edges(
@@ -117,27 +121,27 @@ def _share_of_edges(
     budgets: Integers,
     group: Group,
     backend: Backend,
-    finder: EdgeFinder,
+    finder: HostEdgeFinder,
 ) -> list[Edges]:
     """The edges of this rank's share of the columns."""
     share = slice(group.rank, None, group.size)
-    if not isinstance(sample.matrix, np.ndarray | DeviceMatrix):
+    if not isinstance(sample.parts[0][0], np.ndarray | DeviceMatrix):
         return [_sparse_edges(sample, columns[share], budgets, group, finder)]
-    own = np.array([finder.n_threads, isinstance(sample.matrix, DeviceMatrix)])
+    own = np.array([finder.n_threads, isinstance(sample.parts[0][0], DeviceMatrix)])
     n_threads, n_on_device = group.allreduce(own).tolist()
-    cutter: Cutter = (backend.device_cutter() if n_on_device else None) or finder
-    step = cutter.batch_width(sample, n_threads)
+    cutter: EdgeFinder = (backend.device_edge_finder() if n_on_device else None) or finder
+    step = cutter.columns_at_once(sample, n_threads)
     found = []
     for batch in np.split(columns, range(step, len(columns), step)):
         parts = group.allgather(cutter.copy_columns(sample, batch))
-        found.append(cutter.cut(sample, parts, batch, share, budgets))
+        found.append(cutter.find_edges(sample, parts, batch, share, budgets))
     return found
 
 
 def _sparse_edges(
-    sample: Sample, columns: Integers, budgets: Integers, group: Group, finder: EdgeFinder
+    sample: Sample, columns: Integers, budgets: Integers, group: Group, finder: HostEdgeFinder
 ) -> Edges:
-    local: csr_array = sample.matrix[sample.rows]
+    local: csr_array = sample.parts[0][0][sample.parts[0][1]]
     lengths = group.concatenate(np.diff(local.indptr).astype(np.int64))
     data = group.concatenate(local.data.astype(sample.dtype, copy=False))
     indices = group.concatenate(local.indices.astype(np.int32, copy=False))
@@ -148,7 +152,13 @@ def _sparse_edges(
     if sample.weights is not None:
         weights, total = sample.weights[cells.indices], int(sample.weights.sum())
     return finder.of_ragged(
-        columns, cells.data, cells.indptr, budgets[columns], weights, total, thrifty=sample.thrifty
+        columns,
+        cells.data,
+        cells.indptr,
+        budgets[columns],
+        weights,
+        total,
+        limit_by_non_zeros=sample.limit_by_non_zeros,
     )
 
 

@@ -3,16 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.protocol import Backend, GrownTree, TrainingSetup
+from gbdist.backends.protocol import GrownTree, Trainer, TreeSpec
 from gbdist.training.group import Group
 from gbdist.training.tree.exchange import find_global_splits
 
 
 class TreeGrower:
-    def __init__(self, setup: TrainingSetup, group: Group, backend: Backend) -> None:
-        self.trainer = backend.trainer(setup)
+    def __init__(self, trainer: Trainer, spec: TreeSpec, group: Group) -> None:
+        self.trainer = trainer
         self._group = group
-        self._distributed = setup.distributed
+        self._distributed = spec.distributed
 
     def grow(
         self, output: int, draws: np.ndarray, columns: NDArray[np.int32], *, add_to_scores: bool

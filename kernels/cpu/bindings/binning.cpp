@@ -37,14 +37,14 @@ void bind_samples(nb::module_& module) {
   module.def(
       "find_edges",
       [](ThreadPool& pool, Input<T> values, std::optional<Input<i64>> weights, Input<i64> starts,
-         i64 total_weight, Input<i64> budgets, bool thrifty, Output<i64> n_bins) {
+         i64 total_weight, Input<i64> budgets, bool limit_by_non_zeros, Output<i64> n_bins) {
         const ColumnSamples<T> samples = {static_cast<i64>(budgets.size()),
                                           starts.data(),
                                           values.data(),
                                           weights ? weights->data() : nullptr,
                                           total_weight,
                                           budgets.data(),
-                                          thrifty};
+                                          limit_by_non_zeros};
         return as_array([&] { return find_edges(pool, samples, n_bins.data()); });
       },
       nb::arg(), nb::arg().noconvert(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
@@ -62,22 +62,41 @@ void bind_binning(nb::module_& module) {
   bind_samples<float>(module);
   bind_samples<double>(module);
 
-  nb::class_<BinSource>(module, "BinSource")
+  nb::class_<BinnedMatrix>(module, "BinnedMatrix")
       .def(
           "__init__",
-          [](BinSource* self, const BoundMatrix& raw, Input<u8> columns, Input<double> edges,
-             Input<u8> extra_bins) {
-            const i32 n_columns = columns.size() / sizeof(Column);
-            new (self) BinSource{raw.view, records<Column>(columns), n_columns, edges.data(),
-                                 extra_bins.data()};
+          [](BinnedMatrix* self, Input<u8> columns, Input<double> edges, i64 n_rows, i32 n_features,
+             std::optional<i64> n_stored) {
+            new (self) BinnedMatrix(records<Column>(columns), columns.size() / sizeof(Column),
+                                    edges.data(), n_rows, n_features, n_stored.value_or(-1));
           },
-          nb::arg("raw"), nb::arg("columns").noconvert(), nb::arg("edges").noconvert(),
-          nb::arg("extra_bins").noconvert(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
-          nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
-  nb::class_<BinnedMatrix>(module, "BinnedMatrix")
-      .def(nb::init<const BinSource&>())
-      .def("bin_rows", &BinnedMatrix::bin_rows, WithoutGil())
-      .def("finish", &BinnedMatrix::finish, WithoutGil());
+          nb::arg("columns").noconvert(), nb::arg("edges").noconvert(), nb::arg("n_rows"),
+          nb::arg("n_features"), nb::arg("n_stored").none(), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 3>())
+      .def(
+          "append",
+          [](BinnedMatrix& self, ThreadPool& pool, const BoundMatrix& batch, Input<u8> extra_bins,
+             i64 begin, i64 end) { self.append(pool, batch.view, extra_bins.data(), begin, end); },
+          WithoutGil())
+      .def("finish", &BinnedMatrix::finish, WithoutGil())
+      .def("row_starts",
+           [](const BinnedMatrix& self, i64 begin, Output<i64> starts) {
+             std::copy_n(&self.row_starts[begin], starts.size(), starts.data());
+           })
+      .def(
+          "read_dense",
+          [](const BinnedMatrix& self, ThreadPool& pool, Input<i32> chosen, i64 begin, i64 end,
+             Output<double> values) {
+            self.read_dense(pool, chosen.data(), chosen.size(), begin, end, values.data());
+          },
+          WithoutGil())
+      .def(
+          "read_sparse",
+          [](const BinnedMatrix& self, ThreadPool& pool, i64 begin, i64 end, Output<double> values,
+             Output<i32> columns) {
+            self.read_sparse(pool, begin, end, values.data(), columns.data());
+          },
+          WithoutGil());
 }
 
 }  // namespace gbdist

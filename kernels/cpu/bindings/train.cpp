@@ -11,14 +11,15 @@ namespace {
 
 void make_trainer(Trainer* self, ThreadPool& pool, const BinnedMatrix& matrix, Input<double> labels,
                   std::optional<Input<double>> weights, Output<double> scores, Input<u8> runs,
-                  Input<u8> loss, Input<double> quantiles, Input<u8> rules, Input<u64> groups,
-                  const Schedule& schedule, i64 total_rows, const Ranks& ranks) {
+                  Input<u8> loss, Input<double> quantiles, Input<u8> rules, Input<u8> columns,
+                  Input<u64> groups, const Schedule& schedule, i64 total_rows, const Ranks& ranks) {
   const Targets targets = {matrix.n_rows, labels.data(), weights ? weights->data() : nullptr,
                            scores.data()};
   const i32 n_runs = runs.size() / sizeof(Run);
   new (self) Trainer(pool, matrix,
                      {targets, records<Run>(runs), n_runs, *records<Loss>(loss), quantiles.data(),
-                      *records<TreeRules>(rules), groups.data(), schedule, total_rows, ranks});
+                      *records<TreeRules>(rules), records<Column>(columns), groups.data(), schedule,
+                      total_rows, ranks});
 }
 
 template <typename Record, typename Array>
@@ -101,9 +102,9 @@ void bind_training(nb::module_& module) {
   trainer.def("__init__", make_trainer, nb::arg("pool"), nb::arg("matrix"),
               nb::arg("labels").noconvert(), nb::arg("weights").noconvert().none(),
               nb::arg("scores").noconvert(), nb::arg("runs").noconvert(), nb::arg("loss"),
-              nb::arg("quantiles"), nb::arg("rules"), nb::arg("groups").noconvert(),
-              nb::arg("schedule"), nb::arg("total_rows"), nb::arg("ranks"), nb::keep_alive<1, 2>(),
-              nb::keep_alive<1, 3>());
+              nb::arg("quantiles"), nb::arg("rules"), nb::arg("columns").noconvert(),
+              nb::arg("groups").noconvert(), nb::arg("schedule"), nb::arg("total_rows"),
+              nb::arg("ranks"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
   bind_derivatives(trainer);
   bind_tree_loop(trainer);
   bind_exchange(trainer);

@@ -11,6 +11,7 @@ namespace {
 
 constexpr i32 kMostColumnsCopied = 64;
 constexpr i64 kTileRows = EdgeTree::kMostValues;
+constexpr char kMisfit[] = "A batch does not fit the matrix that is being binned.";
 
 // A multiple of the vector width, but not of 64: columns 4 KiB apart would share cache sets.
 i64 padded(i64 n_bins) {
@@ -20,18 +21,15 @@ i64 padded(i64 n_bins) {
 
 }  // namespace
 
-BinnedMatrix::BinnedMatrix(const BinSource& source) : n_columns(source.n_columns) {
-  i64 n_stored = 0;
-  const auto measure = [&](const auto& view) {
-    n_rows = view.n_rows;
-    sparse = view.kSparse;
-    if constexpr (std::decay_t<decltype(view)>::kSparse) {
-      n_stored = view.starts[n_rows] + n_rows * (n_columns - view.n_columns);
-    }
-  };
-  std::visit(measure, source.raw);
-
-  columns.assign(source.columns, source.columns + n_columns);
+BinnedMatrix::BinnedMatrix(const Column* given, i32 n_given, const double* edges, i64 rows,
+                           i32 n_features, i64 n_stored)
+    : n_rows(rows),
+      n_columns(n_given),
+      sparse(n_stored >= 0),
+      columns(given, given + n_given),
+      edge_columns_(given),
+      edges_(edges),
+      n_features_(n_features) {
   columns.emplace_back();
   i64 position = 0;
   for (Column& column : columns) {
@@ -45,9 +43,10 @@ BinnedMatrix::BinnedMatrix(const BinSource& source) : n_columns(source.n_columns
   if (sparse) {
     blocks.push_back({0, n_columns, 0, nullptr});
     row_starts = Buffer<i64>(n_rows + 1);
-    row_positions = Buffer<u32>(n_stored);
+    row_positions = Buffer<u32>(n_stored + n_rows * (n_columns - n_features));
     return;
   }
+  for (i32 c = 0; c < n_features; ++c) trees_.emplace_back(given[c], edges);
   i64 row_bytes = 0;
   for (i32 first = 0; first < n_columns; first += kBlockColumns) {
     Block block = {first, smaller(first + kBlockColumns, n_columns), 1, nullptr};
@@ -70,8 +69,8 @@ DenseColumn BinnedMatrix::dense_column(i32 column) const {
 }
 
 template <typename Bin, typename T>
-void BinnedMatrix::bin_tile(const DenseMatrix<T>& raw, const BinSource& source, i64 begin,
-                            i64 end) {
+void BinnedMatrix::bin_tile(const DenseMatrix<T>& raw, const u8* extra_bins, i64 begin, i64 end,
+                            i64 first_row) {
   const i64 size = end - begin;
   double values[kTileRows] = {};
   i32 bins[kTileRows];
@@ -80,75 +79,87 @@ void BinnedMatrix::bin_tile(const DenseMatrix<T>& raw, const BinSource& source, 
       for (i64 i = 0; i < size; ++i) values[i] = raw.at(begin + i, c);
       trees_[c].find_bins(values, size, bins);
     } else {
-      std::copy_n(source.extra_bins + (c - raw.n_columns) * n_rows + begin, size, bins);
+      std::copy_n(extra_bins + (c - raw.n_columns) * raw.n_rows + begin, size, bins);
     }
     const Block& block = blocks[block_of(c)];
     const i64 stride = block.row_bytes / sizeof(Bin);
-    Bin* in_rows = reinterpret_cast<Bin*>(block.cells) + begin * stride + (c - block.first_column);
+    Bin* in_rows =
+        reinterpret_cast<Bin*>(block.cells) + first_row * stride + (c - block.first_column);
     for (i64 i = 0; i < size; ++i) in_rows[i * stride] = bins[i];
     if (by_column_.data()) {
-      std::copy_n(bins, size, reinterpret_cast<Bin*>(by_column_.data()) + c * n_rows + begin);
+      std::copy_n(bins, size, reinterpret_cast<Bin*>(by_column_.data()) + c * n_rows + first_row);
     }
   }
 }
 
-// Each tile packs its rows where their raw cells start, and then the gaps are closed.
+// Cells in the zero bin are dropped. Each tile of rows is packed in parallel, at the place where it
+// would start if none were, and then the gaps between the tiles are closed.
 template <typename T>
-void BinnedMatrix::bin_sparse(ThreadPool& pool, const SparseMatrix<T>& raw, const BinSource& source,
+void BinnedMatrix::bin_sparse(ThreadPool& pool, const SparseMatrix<T>& raw, const u8* extra_bins,
                               i64 begin, i64 end) {
   constexpr i64 kCellsAhead = 8;
-  const i64 n_extra = n_columns - raw.n_columns, last_cell = raw.starts[n_rows] - 1;
-  const auto raw_start = [&](i64 row) { return raw.starts[row] + row * n_extra; };
-  pool.for_ranges(end - begin, kTileRows, [&](i64 first, i64 last, int) {
-    i64 kept = raw_start(begin + first);
+  const i64 n_extra = n_columns - raw.n_columns, last_cell = raw.starts[raw.n_rows] - 1;
+  const i64 size = end - begin;
+  i64* starts = &row_starts[n_appended_];
+  const i64 shift = starts[0] - raw.starts[begin];
+  const auto unpacked_start = [&](i64 i) { return shift + raw.starts[begin + i] + i * n_extra; };
+  if (unpacked_start(size) > row_positions.size()) {
+    throw std::invalid_argument(kMisfit);
+  }
+  const Column* records = edge_columns_;
+  const double* edges = edges_;
+  pool.for_ranges(size, kTileRows, [&](i64 first, i64 last, int) {
+    i64 kept = unpacked_start(first);
     const auto keep = [&](i32 c, i32 bin) {
       row_positions[kept] = offset(c) + bin;
-      kept += bin != source.columns[c].zero_bin;
+      kept += bin != records[c].zero_bin;
     };
     for (i64 row = begin + first; row < begin + last; ++row) {
       for (i64 cell = raw.starts[row]; cell < raw.starts[row + 1]; ++cell) {
         // With many columns, each cell's record and edges are far from the last one's.
         const i32 far = raw.columns[smaller(cell + 2 * kCellsAhead, last_cell)];
-        const Column& near = source.columns[raw.columns[smaller(cell + kCellsAhead, last_cell)]];
-        __builtin_prefetch(&source.columns[far]);
+        const Column& near = records[raw.columns[smaller(cell + kCellsAhead, last_cell)]];
+        __builtin_prefetch(&records[far]);
         __builtin_prefetch(&columns[far]);
-        __builtin_prefetch(source.edges + near.offset);
-        __builtin_prefetch(source.edges + near.offset + near.n_bins / 2);
+        __builtin_prefetch(edges + near.offset);
+        __builtin_prefetch(edges + near.offset + near.n_bins / 2);
         const i32 c = raw.columns[cell];
-        keep(c, find_bin(source.columns[c], source.edges, raw.values[cell]));
+        keep(c, find_bin(records[c], edges, raw.values[cell]));
       }
-      for (i64 e = 0; e < n_extra; ++e)
-        keep(raw.n_columns + e, source.extra_bins[e * n_rows + row]);
-      row_starts[row + 1] = kept;
+      for (i64 e = 0; e < n_extra; ++e) keep(raw.n_columns + e, extra_bins[e * raw.n_rows + row]);
+      starts[row - begin + 1] = kept;
     }
   });
-  for (i64 first = begin; first < end; first += kTileRows) {
-    const i64 last = smaller(end, first + kTileRows), gap = raw_start(first) - row_starts[first];
+  for (i64 first = 0; first < size; first += kTileRows) {
+    const i64 last = smaller(size, first + kTileRows), gap = unpacked_start(first) - starts[first];
     if (gap == 0) continue;
-    std::memmove(&row_positions[row_starts[first]], &row_positions[raw_start(first)],
-                 (row_starts[last] - raw_start(first)) * sizeof(u32));
-    for (i64 row = first; row < last; ++row) row_starts[row + 1] -= gap;
+    std::memmove(&row_positions[starts[first]], &row_positions[unpacked_start(first)],
+                 (starts[last] - unpacked_start(first)) * sizeof(u32));
+    for (i64 row = first; row < last; ++row) starts[row + 1] -= gap;
   }
 }
 
-void BinnedMatrix::bin_rows(ThreadPool& pool, const BinSource& source, i64 begin, i64 end) {
-  const auto bin = [&](const auto& view) {
-    if constexpr (std::decay_t<decltype(view)>::kSparse) {
-      bin_sparse(pool, view, source, begin, end);
+void BinnedMatrix::append(ThreadPool& pool, const Matrix& batch, const u8* extra_bins, i64 begin,
+                          i64 end) {
+  const auto bin = [&](const auto& raw) {
+    if (raw.kSparse != sparse || raw.n_columns != n_features_ ||
+        n_appended_ + end - begin > n_rows) {
+      throw std::invalid_argument(kMisfit);
+    }
+    if constexpr (std::decay_t<decltype(raw)>::kSparse) {
+      bin_sparse(pool, raw, extra_bins, begin, end);
     } else {
-      trees_.resize(view.n_columns);
-      for (i32 c = 0; c < view.n_columns && begin == 0; ++c)
-        trees_[c].plant(source.columns[c], source.edges);
       pool.for_ranges(end - begin, 4 * kTileRows, [&](i64 first, i64 last, int) {
-        for (i64 row = begin + first; row < begin + last; row += kTileRows) {
-          const i64 stop = smaller(begin + last, row + kTileRows);
-          wide_bins ? bin_tile<u16>(view, source, row, stop)
-                    : bin_tile<u8>(view, source, row, stop);
+        for (i64 i = first; i < last; i += kTileRows) {
+          const i64 stop = begin + smaller(last, i + kTileRows);
+          wide_bins ? bin_tile<u16>(raw, extra_bins, begin + i, stop, n_appended_ + i)
+                    : bin_tile<u8>(raw, extra_bins, begin + i, stop, n_appended_ + i);
         }
       });
     }
   };
-  std::visit(bin, source.raw);
+  std::visit(bin, batch);
+  n_appended_ += end - begin;
 }
 
 // Transposes a sparse matrix by counting. Each thread takes a share of the columns from every row.
@@ -177,6 +188,36 @@ void BinnedMatrix::finish(ThreadPool& pool) {
     const i64 cell = column_starts[c + 1]++;
     column_rows[cell] = row;
     column_bins[cell] = position - offset(c);
+  });
+}
+
+void BinnedMatrix::read_dense(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin, i64 end,
+                              double* values) const {
+  pool.for_ranges(end - begin, kTileRows, [&](i64 first, i64 last, int) {
+    for (i32 k = 0; k < n_chosen; ++k) {
+      const auto [cells, stride] = dense_column(chosen[k]);
+      const Column column = edge_columns_[chosen[k]];
+      for (i64 i = first; i < last; ++i) {
+        const u8* cell = cells + (begin + i) * stride;
+        const i32 bin = wide_bins ? *reinterpret_cast<const u16*>(cell) : *cell;
+        values[k * (end - begin) + i] = bin_value(column, edges_, bin);
+      }
+    }
+  });
+}
+
+void BinnedMatrix::read_sparse(ThreadPool& pool, i64 begin, i64 end, double* values,
+                               i32* cell_columns) const {
+  const u32* positions = &row_positions[row_starts[begin]];
+  pool.for_ranges(row_starts[end] - row_starts[begin], 1 << 14, [&](i64 first, i64 last, int) {
+    for (i64 cell = first; cell < last; ++cell) {
+      i32 c = 0;  // The last column that starts at or before the position.
+      for (i32 length = n_columns; length > 1; length -= length / 2) {
+        c += offset(c + length / 2) <= positions[cell] ? length / 2 : 0;
+      }
+      cell_columns[cell] = c;
+      values[cell] = bin_value(edge_columns_[c], edges_, positions[cell] - offset(c));
+    }
   });
 }
 

@@ -32,22 +32,23 @@ struct DenseColumn {
   i64 stride;
 };
 
-// What is binned: the raw matrix, and after its columns any that are bins already.
-struct BinSource {
-  const Matrix& raw;
-  const Column* columns;
-  i32 n_columns;
-  const double* edges;
-  const u8* extra_bins;  // [column][row]
-};
-
 class BinnedMatrix {
  public:
-  explicit BinnedMatrix(const BinSource& source);
+  // `columns` and `edges` are borrowed. The first `n_features` columns come from raw values, and
+  // the others are given as bins. `n_stored` counts a sparse matrix's raw cells; -1 means dense.
+  BinnedMatrix(const Column* columns, i32 n_columns, const double* edges, i64 n_rows,
+               i32 n_features, i64 n_stored);
 
-  // To be called on consecutive stretches of the rows, and then `finish`.
-  void bin_rows(ThreadPool& pool, const BinSource& source, i64 begin, i64 end);
+  // Bins the rows [begin, end) of a batch as the next rows. `extra_bins` is [column][batch row].
+  void append(ThreadPool& pool, const Matrix& batch, const u8* extra_bins, i64 begin, i64 end);
+  // Call once, after the last row. The matrix never changes again.
   void finish(ThreadPool& pool);
+
+  // These two write the `bin_value` of the rows [begin, end). A dense matrix gives the chosen
+  // columns, as [column][row]; a sparse one gives its stored cells and their columns.
+  void read_dense(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin, i64 end,
+                  double* values) const;
+  void read_sparse(ThreadPool& pool, i64 begin, i64 end, double* values, i32* cell_columns) const;
 
   DenseColumn dense_column(i32 column) const;
   i32 block_of(i32 column) const { return sparse ? 0 : column / kBlockColumns; }
@@ -62,7 +63,7 @@ class BinnedMatrix {
   bool sparse;
   bool wide_bins = false;       // Whether a dense bin takes two bytes.
   i64 longest = 0;              // The largest `length`.
-  std::vector<Column> columns;  // With offsets of our own, and one more entry for the end.
+  std::vector<Column> columns;  // With padded offsets, and one more entry for the end.
   std::vector<Block> blocks;
 
   // For sparse matrices.
@@ -72,13 +73,17 @@ class BinnedMatrix {
 
  private:
   template <typename Bin, typename T>
-  void bin_tile(const DenseMatrix<T>& raw, const BinSource& source, i64 begin, i64 end);
+  void bin_tile(const DenseMatrix<T>& raw, const u8* extra_bins, i64 begin, i64 end, i64 first_row);
   template <typename T>
-  void bin_sparse(ThreadPool& pool, const SparseMatrix<T>& raw, const BinSource& source, i64 begin,
+  void bin_sparse(ThreadPool& pool, const SparseMatrix<T>& raw, const u8* extra_bins, i64 begin,
                   i64 end);
 
   i64 bin_bytes() const { return wide_bins ? 2 : 1; }
 
+  const Column* edge_columns_;  // As they were given, with offsets into `edges_`.
+  const double* edges_;
+  i32 n_features_;
+  i64 n_appended_ = 0;
   std::vector<EdgeTree> trees_;
   Buffer<u8> by_row_, by_column_;
 };

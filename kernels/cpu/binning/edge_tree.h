@@ -16,8 +16,7 @@ class EdgeTree {
  public:
   static constexpr i64 kMostValues = 512;
 
-  void plant(const Column& column, const double* edges) {
-    n_bins_ = column.n_bins;
+  EdgeTree(const Column& column, const double* edges) : n_bins_(column.n_bins) {
     for (depth_ = 0; (1 << depth_) < n_bins_;) ++depth_;
     keys_.resize(1 << depth_);
     for (i32 level = 0; level < depth_; ++level) {

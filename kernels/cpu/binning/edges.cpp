@@ -11,9 +11,9 @@ namespace {
 // Turns a column's sample into its distinct values in order. It sorts by radix, which takes the
 // same few nanoseconds a value on any processor and any data.
 template <typename T>
-class alignas(64) Tallier {
+class alignas(64) ValueCounter {
  public:
-  Tallies<T> tally(const ColumnSamples<T>& samples, i64 column) {
+  ValueCounts<T> count_values(const ColumnSamples<T>& samples, i64 column) {
     const i64 begin = samples.starts[column], end = samples.starts[column + 1];
     entries_.resize(end - begin);
     i64 size = 0, unstored = samples.total_weight;
@@ -85,10 +85,10 @@ class alignas(64) Tallier {
 
 template <typename T>
 i64 budget_of(const ColumnSamples<T>& samples, i64 column) {
-  if (!samples.thrifty) return samples.budgets[column];
+  if (!samples.limit_by_non_zeros) return samples.budgets[column];
   const T* begin = samples.values + samples.starts[column];
   const T* end = samples.values + samples.starts[column + 1];
-  return thrifty_budget(samples.budgets[column], end - begin - std::count(begin, end, T{0}));
+  return non_zero_budget(samples.budgets[column], end - begin - std::count(begin, end, T{0}));
 }
 
 }  // namespace
@@ -96,13 +96,13 @@ i64 budget_of(const ColumnSamples<T>& samples, i64 column) {
 template <typename T>
 std::vector<double> find_edges(ThreadPool& pool, const ColumnSamples<T>& samples, i64* n_bins) {
   std::vector<std::vector<double>> by_column(samples.n_columns);
-  std::vector<Tallier<T>> talliers(pool.size());
+  std::vector<ValueCounter<T>> counters(pool.size());
   pool.for_each(samples.n_columns, [&](i64 column, int thread) {
-    const Tallies<T> tallies = talliers[thread].tally(samples, column);
+    const ValueCounts<T> counts = counters[thread].count_values(samples, column);
     const i64 budget = budget_of(samples, column);
-    const i64 capacity = least_capacity(tallies, budget, 0, 1, [](bool vote) { return vote; });
+    const i64 capacity = least_capacity(counts, budget, 0, 1, [](bool vote) { return vote; });
     std::vector<double> edges;
-    emit_edges(tallies, capacity, budget, [&](double edge) { edges.push_back(edge); });
+    emit_edges(counts, capacity, budget, [&](double edge) { edges.push_back(edge); });
     by_column[column] = std::move(edges);
   });
   std::vector<double> edges;

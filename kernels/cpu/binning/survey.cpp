@@ -57,12 +57,12 @@ class ValueSet {
   i64 size_ = 0;
 };
 
-struct Findings {
+struct ColumnSurvey {
   ValueSet values;
   i64 stored = 0;  // Counted for sparse matrices only.
   bool has_missing = false;
 
-  void note(double value, i64 limit) {
+  void add(double value, i64 limit) {
     if (value != value) {
       has_missing = true;
     } else {
@@ -70,7 +70,7 @@ struct Findings {
     }
   }
 
-  void absorb(const Findings& other, i64 limit) {
+  void merge(const ColumnSurvey& other, i64 limit) {
     has_missing |= other.has_missing;
     stored += other.stored;
     if (other.values.overflowed()) values.overflow();
@@ -79,11 +79,12 @@ struct Findings {
 };
 
 template <typename T>
-void survey_rows(const DenseMatrix<T>& matrix, i64 begin, i64 end, i64 limit, Findings* columns) {
+void survey_rows(const DenseMatrix<T>& matrix, i64 begin, i64 end, i64 limit,
+                 ColumnSurvey* columns) {
   for (i64 column = 0; column < matrix.n_columns; ++column) {
-    Findings& found = columns[column];
+    ColumnSurvey& found = columns[column];
     if (!found.values.overflowed()) {
-      for (i64 row = begin; row < end; ++row) found.note(matrix.at(row, column), limit);
+      for (i64 row = begin; row < end; ++row) found.add(matrix.at(row, column), limit);
     } else if (!found.has_missing) {
       bool missing = false;
       for (i64 row = begin; row < end; ++row) {
@@ -95,17 +96,18 @@ void survey_rows(const DenseMatrix<T>& matrix, i64 begin, i64 end, i64 limit, Fi
 }
 
 template <typename T>
-void survey_rows(const SparseMatrix<T>& matrix, i64 begin, i64 end, i64 limit, Findings* columns) {
+void survey_rows(const SparseMatrix<T>& matrix, i64 begin, i64 end, i64 limit,
+                 ColumnSurvey* columns) {
   for (i64 cell = matrix.starts[begin]; cell < matrix.starts[end]; ++cell) {
-    Findings& found = columns[matrix.columns[cell]];
+    ColumnSurvey& found = columns[matrix.columns[cell]];
     ++found.stored;
-    found.note(matrix.values[cell], limit);
+    found.add(matrix.values[cell], limit);
   }
 }
 
 template <typename View>
-std::vector<Findings> survey_view(ThreadPool& pool, const View& matrix, i64 limit) {
-  std::vector<std::vector<Findings>> by_thread(pool.size());
+std::vector<ColumnSurvey> survey_view(ThreadPool& pool, const View& matrix, i64 limit) {
+  std::vector<std::vector<ColumnSurvey>> by_thread(pool.size());
   by_thread[0].resize(matrix.n_columns);
   pool.for_ranges(matrix.n_rows, 32 * kTileRows, [&](i64 begin, i64 end, int thread) {
     by_thread[thread].resize(matrix.n_columns);
@@ -115,11 +117,11 @@ std::vector<Findings> survey_view(ThreadPool& pool, const View& matrix, i64 limi
   });
   pool.for_ranges(matrix.n_columns, 256, [&](i64 begin, i64 end, int) {
     for (i64 column = begin; column < end; ++column) {
-      Findings& all = by_thread[0][column];
+      ColumnSurvey& all = by_thread[0][column];
       for (int thread = 1; thread < pool.size(); ++thread) {
-        if (!by_thread[thread].empty()) all.absorb(by_thread[thread][column], limit);
+        if (!by_thread[thread].empty()) all.merge(by_thread[thread][column], limit);
       }
-      if (View::kSparse && all.stored < matrix.n_rows) all.note(0.0, limit);
+      if (View::kSparse && all.stored < matrix.n_rows) all.add(0.0, limit);
     }
   });
   return std::move(by_thread[0]);
@@ -132,7 +134,7 @@ std::vector<double> survey(ThreadPool& pool, const Matrix& matrix, i64 limit, bo
   const auto columns =
       std::visit([&](const auto& view) { return survey_view(pool, view, limit); }, matrix);
   std::vector<double> values;
-  for (const Findings& found : columns) {
+  for (const ColumnSurvey& found : columns) {
     *has_missing++ = found.has_missing;
     *counts++ = found.values.size();
     found.values.for_each([&](double value) { values.push_back(value); });

@@ -1,5 +1,5 @@
-// One pass over a raw matrix, for what a sample would miss: NaN, and rare values of columns that
-// have few. Also the copy of a sample's columns from which the other columns get their edges.
+// The survey reads every row for what a sample would miss: NaN, and the rare values of columns with
+// few distinct values. The other columns get their edges from a copy of some sampled rows.
 #pragma once
 
 #include <vector>

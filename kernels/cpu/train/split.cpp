@@ -212,7 +212,7 @@ void SplitFinder::search(i64 task_index, const i32* columns, i32 n_columns, i32 
                          {tree.criterion, *nodes[1], best_[2 * task_index + 1], bounds}};
     for (i32 i = 0; i < n_columns; ++i) {
       const i32 index = columns[i];
-      const Column& column = matrix_->columns[index];
+      const Column& column = tree.column(index);
       const i64 at = matrix_->offset(index) * lanes_, length = matrix_->length(index);
       i64* summed = bins + at - origin * lanes_;
       i64* planes[2] = {task.kept[0] ? task.kept[0] + at : unkept,

@@ -19,7 +19,7 @@ Trainer::Trainer(ThreadPool& threads, const BinnedMatrix& matrix, const TrainerS
     : pool(threads),
       gradients(setup.targets, setup.loss, setup.quantiles),
       partition(matrix, most_nodes(setup), threads.size()),
-      tree(setup.rules, setup.schedule, matrix.columns.data(), setup.groups,
+      tree(setup.rules, setup.schedule, setup.columns, setup.groups,
            matrix.n_positions() * lanes_of(setup.rules)),
       step(threads, matrix, partition, tree, setup.ranks),
       setup_(setup),

@@ -16,6 +16,7 @@ struct TrainerSetup {
   Loss loss;
   const double* quantiles;
   TreeRules rules;
+  const Column* columns;  // The matrix's, with this fit's monotone constraints.
   const u64* groups;
   Schedule schedule;
   i64 total_rows;

@@ -44,6 +44,8 @@ class Tree {
   // agree. The choice changes no tree.
   void plan_tasks(const RowPartitioner* rows);
 
+  const Column& column(i32 index) const { return columns_[index]; }
+
   TreeRules rules;
   TreeDraws draws;
   Criterion criterion;

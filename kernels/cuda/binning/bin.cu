@@ -1,15 +1,14 @@
-// From raw values to bins, and what choosing the bins needs from a matrix that is on the device.
+// From raw values to bins, and the survey of a matrix that is on the device.
 #include "cuda/binning/binned.cuh"
 #include "cuda/runtime/matrix.cuh"
 #include "cuda/runtime/threads.cuh"
 
 using namespace gbdist;
 
-// Some consecutive training rows, from `first_row` on.
-struct Ingest {
+// Consecutive raw rows, which become the binned rows from `first_row` on.
+struct RawChunk {
   RawMatrix matrix;
-  const u8*
-      extra_bins;  // (n_extra, rows): columns that follow the matrix's, and are binned already.
+  const u8* extra_bins;  // (n_extra, rows): columns after the matrix's that are bins already.
   const Column* columns;
   const double* edges;
   i64 first_row;
@@ -17,7 +16,7 @@ struct Ingest {
   i32 row_threads;  // For sparse rows.
 };
 
-extern "C" __global__ void bin_dense(Ingest in, BinnedRows binned) {
+extern "C" __global__ void bin_dense(RawChunk in, BinnedRows binned) {
   const RawMatrix& matrix = in.matrix;
   for (i64 i = grid_thread(); i < matrix.n_rows * binned.row_words; i += grid_threads()) {
     const i64 row = i / binned.row_words;
@@ -30,7 +29,7 @@ extern "C" __global__ void bin_dense(Ingest in, BinnedRows binned) {
   }
 }
 
-extern "C" __global__ void bin_sparse(Ingest in, BinnedRows binned) {
+extern "C" __global__ void bin_sparse(RawChunk in, BinnedRows binned) {
   const RawMatrix& matrix = in.matrix;
   for (i64 i = grid_thread(); i < matrix.n_rows * in.row_threads; i += grid_threads()) {
     const i64 row = i / in.row_threads, start = matrix.row_starts[row];

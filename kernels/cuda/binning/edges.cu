@@ -1,5 +1,5 @@
 // Bin edges from a sample that is on the device, by the rule of common/edges.h. A block takes a
-// column: it sorts it by radix, tallies its values, and tries a capacity on each thread.
+// column: it sorts it by radix, counts its values, and tries a capacity on each thread.
 #include "common/edges.h"
 #include "cuda/runtime/matrix.cuh"
 #include "cuda/runtime/threads.cuh"
@@ -7,7 +7,7 @@
 using namespace gbdist;
 
 // Arrays are (columns, size) unless they say otherwise.
-struct Cutting {
+struct EdgeSearch {
   void* values;  // Floats or doubles, which are overwritten.
   void* spare_values;
   const u32* row_weights;  // (size,), or null for all 1, as the next two then are.
@@ -19,7 +19,7 @@ struct Cutting {
   double* edges;       // (columns, most_bins)
   i64 most_bins;
   i32 size;
-  i32 thrifty;
+  i32 limit_by_non_zeros;
 };
 
 constexpr i32 kDigitBits = 8, kDigits = 1 << kDigitBits, kWarps = kBlock / kWarp;
@@ -76,9 +76,10 @@ GBDIST_INLINE void sort_by_digit(const T* values, const u32* weights, i32 size, 
   __syncthreads();
 }
 
-// Writes the tallies of sorted entries, and returns their number.
+// Writes the ValueCounts of sorted entries, and returns their number.
 template <typename T>
-GBDIST_INLINE i32 tally(Entries<T> sorted, i32 size, T* values, i64* weights, i32* non_zeros) {
+GBDIST_INLINE i32 count_values(Entries<T> sorted, i32 size, T* values, i64* weights,
+                               i32* non_zeros) {
   i32 distinct = 0;
   i64 total = 0;
   for (i32 first = 0; first < size; first += kBlock) {
@@ -102,7 +103,7 @@ GBDIST_INLINE i32 tally(Entries<T> sorted, i32 size, T* values, i64* weights, i3
 }
 
 template <typename T>
-GBDIST_INLINE void cut_column(const Cutting& in) {
+GBDIST_INLINE void find_column_edges(const EdgeSearch& in) {
   const i64 column = blockIdx.x, start = column * in.size;
   const bool weighted = in.row_weights != nullptr;
   const Entries<T> entries = {static_cast<T*>(in.values) + start,
@@ -116,21 +117,21 @@ GBDIST_INLINE void cut_column(const Cutting& in) {
 
   i32 non_zeros = 0;
   i64* running = in.running_weights + start;
-  const Tallies<T> tallies = {spare.values, running,
-                              tally(entries, in.size, spare.values, running, &non_zeros)};
+  const ValueCounts<T> counts = {spare.values, running,
+                                 count_values(entries, in.size, spare.values, running, &non_zeros)};
   const i64 allowed = in.budgets[column];
-  const i64 budget = in.thrifty ? thrifty_budget(allowed, non_zeros) : allowed;
-  const i64 capacity = least_capacity(tallies, budget, threadIdx.x, kBlock,
+  const i64 budget = in.limit_by_non_zeros ? non_zero_budget(allowed, non_zeros) : allowed;
+  const i64 capacity = least_capacity(counts, budget, threadIdx.x, kBlock,
                                       [](bool vote) { return __syncthreads_count(vote); });
   if (threadIdx.x != 0) return;
   double* edges = in.edges + column * in.most_bins;
   i64 n_bins = 0;
-  emit_edges(tallies, capacity, budget, [&](double edge) { edges[n_bins++] = edge; });
+  emit_edges(counts, capacity, budget, [&](double edge) { edges[n_bins++] = edge; });
   in.n_bins[column] = n_bins;
 }
 
-extern "C" __global__ void cut_float32(Cutting in) { cut_column<float>(in); }
-extern "C" __global__ void cut_float64(Cutting in) { cut_column<double>(in); }
+extern "C" __global__ void find_edges_float32(EdgeSearch in) { find_column_edges<float>(in); }
+extern "C" __global__ void find_edges_float64(EdgeSearch in) { find_column_edges<double>(in); }
 
 // out[c * stride + row] = matrix(row, columns[c])
 template <typename T>

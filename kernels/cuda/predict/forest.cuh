@@ -17,7 +17,8 @@ struct DeviceForest {
   i32 n_outputs;
 
   // The index, within its tree, of the row's leaf.
-  GBDIST_INLINE i32 leaf(i32 tree, const RawMatrix& matrix, i64 row) const {
+  template <typename Matrix>
+  GBDIST_INLINE i32 leaf(i32 tree, const Matrix& matrix, i64 row) const {
     const AlignedNode* root = nodes + tree_starts[tree];
     for (i32 index = 0;;) {
       const AlignedNode node = root[index];

@@ -1,12 +1,28 @@
-// Scores and leaves of raw rows. Neighbouring threads take neighbouring rows down the same tree, so
-// they share its upper nodes.
+// Scores and leaves of raw or binned rows. Neighbouring threads take neighbouring rows down the
+// same tree, so they share its upper nodes.
+#include "cuda/binning/binned.cuh"
 #include "cuda/predict/forest.cuh"
 #include "cuda/runtime/threads.cuh"
 
 using namespace gbdist;
 
+// Consecutive binned rows, read as the `bin_value` of each bin.
+struct BinValues {
+  BinnedRows rows;
+  const Column* columns;
+  const double* edges;
+  i64 first_row;
+  i64 n_rows;
+
+  GBDIST_INLINE double at(i64 row, i32 column) const {
+    return bin_value(columns[column], edges, rows.bin(first_row + row, column, columns));
+  }
+};
+
 // `scores` is (outputs, rows).
-extern "C" __global__ void add_trees(DeviceForest forest, RawMatrix matrix, double* scores) {
+template <typename Matrix>
+GBDIST_INLINE void add_leaf_values(const DeviceForest& forest, const Matrix& matrix,
+                                   double* scores) {
   for (i64 i = grid_thread(); i < matrix.n_rows * forest.n_outputs; i += grid_threads()) {
     const i64 row = i % matrix.n_rows;
     double score = scores[i];
@@ -15,6 +31,14 @@ extern "C" __global__ void add_trees(DeviceForest forest, RawMatrix matrix, doub
     }
     scores[i] = score;
   }
+}
+
+extern "C" __global__ void add_trees(DeviceForest forest, RawMatrix matrix, double* scores) {
+  add_leaf_values(forest, matrix, scores);
+}
+
+extern "C" __global__ void replay_trees(DeviceForest forest, BinValues matrix, double* scores) {
+  add_leaf_values(forest, matrix, scores);
 }
 
 // `leaves` is (trees, rows).

@@ -10,7 +10,14 @@ from gbdist.backends import open_backend
 from gbdist.backends.records import LOSS, LossKind, record
 from gbdist.training.group import Group
 from gbdist.training.tree.grower import TreeGrower
-from tests.backends.cuda.problems import assert_same_trees, depthwise, draws_for, problem, shard
+from tests.backends.cuda.problems import (
+    assert_same_trees,
+    depthwise,
+    draws_for,
+    make_trainer,
+    problem,
+    shard,
+)
 from tests.ranks import run_ranks, uneven_shards
 from tests.reference import ReferenceBackend
 
@@ -19,7 +26,7 @@ SUPPLIED = record(LOSS, kind=LossKind.SUPPLIED, n_outputs=1)
 
 def grow(backend, setup, group=None, derivatives=None, trees=2, **sampling):
     group = group or Group()
-    grower = TreeGrower(replace(setup, scores=setup.scores.copy()), group, backend)
+    grower = TreeGrower(make_trainer(backend, setup), setup.tree_spec, group)
     grown = []
     for index in range(trees):
         if derivatives is not None:

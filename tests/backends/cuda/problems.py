@@ -2,14 +2,51 @@
 
 import gc
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
 
 from gbdist.backends import open_backend
-from gbdist.backends.protocol import Bins, Schedule, TrainingSetup
+from gbdist.backends.protocol import Batch, Bins, LossSpec, Schedule, TrainingRows, TreeSpec
 from gbdist.backends.records import COLUMN, LOSS, RUN, TREE_DRAWS, TREE_RULES, LossKind, record
+from gbdist.data.matrix import MatrixSize
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Raw rows and all of a trainer's arguments in one flat record, so that tests can vary any."""
+
+    matrix: object
+    bins: Bins
+    labels: np.ndarray
+    weights: np.ndarray | None
+    runs: np.ndarray
+    scores: np.ndarray
+    loss: np.ndarray
+    quantiles: np.ndarray
+    bounds: tuple | None
+    rules: np.ndarray
+    groups: np.ndarray
+    schedule: Schedule
+    total_rows: int
+    distributed: bool
+    extra_bins: np.ndarray | None = None
+
+    @property
+    def tree_spec(self):
+        return TreeSpec(self.rules, self.bins.columns, self.groups, self.schedule, self.distributed)
+
+
+def make_trainer(backend, setup, data=None):
+    """A trainer on `data`, or else on the problem's rows, binned as one batch."""
+    if data is None:
+        batch = Batch(setup.matrix, setup.extra_bins)
+        data = backend.bin([batch], setup.bins, MatrixSize.of(setup.matrix))
+    scores = setup.scores.copy()
+    rows = TrainingRows(setup.labels, setup.weights, scores, setup.runs, setup.total_rows)
+    loss = LossSpec(setup.loss, setup.quantiles, setup.bounds)
+    return backend.trainer(data, rows, loss, setup.tree_spec)
 
 
 def cpu():
@@ -89,7 +126,7 @@ def problem(
     groups = np.zeros((n_columns, 0), np.uint64) if groups is None else np.uint64(groups)[:, None]
     rules = {"learning_rate": 0.5, "reg_lambda": 1, "category_smoothing": 10} | rules
     rules |= {"monotone": bool(monotone), "group_words": groups.shape[1]}
-    return TrainingSetup(
+    return Problem(
         matrix=scipy.sparse.csr_array(X) if sparse else X,
         bins=_bins(X, max_bin, levels, monotone or {}),
         labels=labels + random.standard_normal(n_rows),
@@ -154,9 +191,9 @@ def grow_levels(trainer, setup, index=0, comm=None, output=0, **sampling):
         trainer.apply_splits(width, splits)
 
 
-def train(backend, setup, rounds=2, comm=None, **sampling):
+def train(backend, setup, rounds=2, comm=None, data=None, **sampling):
     """The trees and the final scores."""
-    trainer = backend.trainer(replace(setup, scores=setup.scores.copy()))
+    trainer = make_trainer(backend, setup, data)
     trees = []
     for _ in range(rounds):
         start_round(trainer, setup, comm)

@@ -13,6 +13,7 @@ from tests.backends.cuda.problems import (
     bytes_in_use,
     cuda,
     grow_levels,
+    make_trainer,
     problem,
     shard,
     start_round,
@@ -29,7 +30,7 @@ def test_a_tree_is_not_kept_once_a_peer_has_failed(gpus, needs_sync):
     def grow(comm):
         part = shard(setup, slice(450 * comm.rank, 450 * comm.rank + 450))
         with cuda(comm.rank, comm) as backend:
-            trainer = backend.trainer(part)
+            trainer = make_trainer(backend, part)
             start_round(trainer, part)
             backend.stream.synchronize()
             started.wait()
@@ -46,7 +47,7 @@ def test_a_tree_is_not_kept_once_a_peer_has_failed(gpus, needs_sync):
 def test_unfinished_work_keeps_its_memory_after_close(emulator):
     setup, before = problem(), bytes_in_use(emulator)
     with cuda() as backend:
-        stream, trainer = backend.stream, backend.trainer(setup)
+        stream, trainer = backend.stream, make_trainer(backend, setup)
         start_round(trainer, setup)
         grow_levels(trainer, setup)
     assert emulator.counters.live_bytes[0] > before

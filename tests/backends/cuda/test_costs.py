@@ -16,6 +16,7 @@ from tests.backends.cuda.problems import (
     bytes_in_use,
     cuda,
     grow_levels,
+    make_trainer,
     problem,
     start_round,
 )
@@ -47,7 +48,7 @@ def test_the_host_neither_reads_nor_waits_inside_a_tree(emulator, schedule, grou
 
     def grow(comm):
         with cuda(0, comm) as backend:
-            trainer = backend.trainer(setup)
+            trainer = make_trainer(backend, setup)
             emulator.counters.reset()
             start_round(trainer, setup, comm)
             grow_levels(trainer, setup, comm=comm)
@@ -62,7 +63,7 @@ def test_the_host_neither_reads_nor_waits_inside_a_tree(emulator, schedule, grou
 def test_a_level_is_five_launches_whatever_its_width(emulator, depth):
     setup = problem(3000, max_depth=depth, max_bin=8)
     with cuda() as backend:
-        trainer = backend.trainer(setup)
+        trainer = make_trainer(backend, setup)
         start_round(trainer, setup)
         emulator.counters.reset()
         grow_levels(trainer, setup)
@@ -111,7 +112,7 @@ def test_memory_for_each_row_and_its_release(emulator, monkeypatch):
         part = replace(setup, matrix=setup.matrix[:n_rows], labels=setup.labels[:n_rows])
         emulator.counters.reset()
         with cuda() as backend:
-            trainer = backend.trainer(part)
+            trainer = make_trainer(backend, part)
             start_round(trainer, part)
             grow_levels(trainer, part)
             trainer.finish_tree(add_to_scores=True)
@@ -127,7 +128,7 @@ def test_a_sparse_matrix_is_never_made_dense(emulator):
     before = bytes_in_use(emulator)
     emulator.counters.reset()
     with cuda() as backend:
-        backend.trainer(replace(setup, matrix=X))
+        make_trainer(backend, replace(setup, matrix=X))
     assert emulator.counters.peak_bytes - before < 3000 * 400 // 2
 
 

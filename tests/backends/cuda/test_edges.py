@@ -50,7 +50,7 @@ def small_sample(monkeypatch):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("n_rows", "dtype"), [(700, np.float64), (5000, np.float32)])
 def test_edges_equal_the_hosts(small_sample, monkeypatch, ranks, weighted, n_rows, dtype):
-    monkeypatch.setattr(edges, "BATCH_CELLS", 3300)  # Some ranks get nothing of the last batch.
+    monkeypatch.setattr(edges, "CELLS_AT_ONCE", 3300)  # Some ranks get nothing of the last batch.
     weights = np.random.default_rng(1).lognormal(0, 4, n_rows) if weighted else None
     assert_equals_host(mixed_columns(n_rows).astype(dtype), 16, weights=weights, ranks=ranks)
 
@@ -69,10 +69,10 @@ def test_any_bits_of_any_type(dtype, max_bin):
 
 @pytest.mark.parametrize(("n_columns", "launches"), [(6, 6), (16, 8), (48, 12)])
 def test_a_wide_matrix_is_cut_in_larger_batches(emulator, monkeypatch, n_columns, launches):
-    monkeypatch.setattr(edges, "BATCH_CELLS", 40)  # One column.
+    monkeypatch.setattr(edges, "CELLS_AT_ONCE", 40)  # One column.
     emulator.counters.reset()
     assert_equals_host(np.random.default_rng(0).standard_normal((40, n_columns)), 4)
-    assert emulator.counters.kernels["cut_float64"] == launches
+    assert emulator.counters.kernels["find_edges_float64"] == launches
 
 
 def test_a_full_sample():

@@ -14,6 +14,7 @@ from tests.backends.cuda.problems import (
     cpu,
     cuda,
     grow_levels,
+    make_trainer,
     problem,
     start_round,
 )
@@ -56,7 +57,7 @@ def assert_rounds_agree(setup, supplier_for):
     results = []
     for device in (cpu, cuda):
         with device() as backend:
-            trainer, trees = backend.trainer(replace(setup, scores=setup.scores.copy())), []
+            trainer, trees = make_trainer(backend, setup), []
             supply = supplier_for(backend, trainer)
             for _ in range(2):
                 supply()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gbdist.backends.cuda.binning import Binned, words_for
+from gbdist.backends.cuda.binning import BinnedRows, words_for
 from gbdist.backends.cuda.histograms import plan_tiles
 from gbdist.gpu import Properties
 from tests.backends.cuda.problems import (
@@ -15,6 +15,7 @@ from tests.backends.cuda.problems import (
     cuda,
     draws_for,
     grow_levels,
+    make_trainer,
     problem,
     start_round,
 )
@@ -32,7 +33,7 @@ def test_the_largest_terms_in_one_bin_wrap_its_cells_again_and_again(gpus, signs
     gradients = np.resize(signs, n_rows)
     setup = replace(setup, labels=0.25 - gradients, distributed=True)
     with cuda() as backend:
-        trainer = backend.trainer(setup)
+        trainer = make_trainer(backend, setup)
         start_round(trainer, setup)
         trainer.start_tree(0, *draws_for(setup, 0))
         trainer.build_histograms(1)
@@ -65,7 +66,7 @@ def test_few_columns_are_copied_side_by_side_while_they_fit_the_first_trees_copy
     setup, grown = problem(600, 60, max_depth=3), []
     for device in (cpu, cuda):
         with device() as backend:
-            trainer, trees = backend.trainer(setup), []
+            trainer, trees = make_trainer(backend, setup), []
             for index, bytree in enumerate([0.2, 0.9, 0.1]):
                 start_round(trainer, setup)
                 grow_levels(trainer, setup, index, bytree=bytree)
@@ -76,7 +77,7 @@ def test_few_columns_are_copied_side_by_side_while_they_fit_the_first_trees_copy
 
 
 def dense(n_rows, n_columns, bin_bytes=1):
-    return Binned(None, n_rows, bin_bytes, words_for(n_columns, bin_bytes))
+    return BinnedRows(None, n_rows, bin_bytes, words_for(n_columns, bin_bytes))
 
 
 @pytest.mark.parametrize("shape", [(10_000_000, 28), (400_000, 2000)], ids=str)

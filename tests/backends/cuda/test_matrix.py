@@ -9,10 +9,9 @@ from gbdist.backends.cuda import binning
 from gbdist.backends.cuda import matrix as device_matrix
 from gbdist.backends.protocol import Bins
 from gbdist.backends.records import COLUMN
-from gbdist.data import scratch
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.gpu import GpuError
-from tests.backends.cuda.problems import assert_equals_cpu, cpu, cuda, problem
+from tests.backends.cuda.problems import assert_equals_cpu, cpu, cuda, make_trainer, problem
 from tests.gpu.arrays import foreign
 
 pytestmark = pytest.mark.usefixtures("gpus")
@@ -61,14 +60,6 @@ def test_training_on_each_form(form, dtype):
     setup = problem(700, max_depth=3)
     X = setup.matrix.astype(dtype)
     assert_equals_cpu(replace(setup, matrix=X), rounds=1, on_device=form(X))
-
-
-@pytest.mark.parametrize("order", ["C", "F"])
-def test_a_matrix_that_only_the_fit_holds_is_given_up_as_it_is_binned(order):
-    setup = problem(3000, max_depth=2)
-    matrix = scratch.copy(np.asarray(setup.matrix, order=order))
-    assert_equals_cpu(setup, rounds=1, on_device=matrix)
-    assert np.mean(matrix[:, 0] == 0) > 0.5
 
 
 def test_a_sparse_row_may_be_longer_than_a_chunk():
@@ -140,7 +131,7 @@ def test_a_device_matrix_is_binned_where_it_is(emulator):
     setup = replace(setup, matrix=DeviceMatrix(foreign(setup.matrix)))
     with cuda() as backend:
         emulator.counters.reset()
-        backend.trainer(setup)
+        make_trainer(backend, setup)
     assert emulator.counters.kernels["bin_dense"] == 1 and emulator.counters.host_reads == 0
 
 

@@ -15,6 +15,7 @@ from tests.backends.cuda.problems import (
     cuda,
     depthwise,
     grow_levels,
+    make_trainer,
     problem,
     shard,
     start_round,
@@ -130,7 +131,7 @@ def test_refit(weights):
     setup, results = problem(5000, weights=weights, max_depth=5), []
     for device in (cpu, cuda):
         with device() as backend:
-            trainer = backend.trainer(setup)
+            trainer = make_trainer(backend, setup)
             start_round(trainer, setup)
             grow_levels(trainer, setup, subsample=0.7)
             tree = trainer.finish_tree(add_to_scores=False)

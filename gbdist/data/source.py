@@ -1,0 +1,71 @@
+"""One rank's raw training rows, which are only ever read in passes, a batch at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self
+
+from gbdist.data import scratch
+from gbdist.data.matrix import Matrix, MatrixSize
+
+Pass = Iterator[tuple[slice, Matrix]]  # Each batch that has rows, and which local rows those are.
+
+
+class Source:
+    """`read` starts a pass, which must give the same rows each time, divided in any way.
+
+    The batches are all sparse or all dense. Their types may differ, and dense ones may be on the
+    host or on the rank's GPU.
+    """
+
+    def __init__(self, read: Callable[[], Iterable[Matrix]], size: MatrixSize) -> None:
+        self._read: Callable[[], Iterable[Matrix]] | None = read
+        self.size = size
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> Self:
+        """An array in memory is a source of one batch."""
+        return cls(lambda: [matrix], MatrixSize.of(matrix))
+
+    def batches(self) -> Pass:
+        """A pass that leaves the rows as they are."""
+        return self._checked(self._start())
+
+    def consume(self) -> Pass:
+        """The last pass, after which the source holds no rows.
+
+        A batch is valid only until the next is asked for: memory that the fit owns is then freed.
+        """
+        batches, self._read = self._start(), None
+        return self._checked(part for batch in batches for part in scratch.drain(batch))
+
+    def _start(self) -> Iterable[Matrix]:
+        if self._read is None:
+            raise RuntimeError("The raw rows are gone: binning has consumed them.")
+        return self._read()
+
+    def _checked(self, batches: Iterable[Matrix]) -> Pass:
+        """Memory is allocated from `size`, so no batch that contradicts it is let through."""
+        size, start, n_stored = self.size, 0, 0
+        for batch in batches:
+            own = MatrixSize.of(batch)
+            if own.n_rows == 0:
+                continue
+            if (own.n_columns, own.is_sparse) != (size.n_columns, size.is_sparse):
+                raise ValueError(
+                    f"The batch of X at row {start:,} is {_form(own)}, but X is {_form(size)}. "
+                    "Give every batch the same form."
+                )
+            rows = slice(start, start + own.n_rows)
+            start, n_stored = rows.stop, n_stored + (own.n_stored or 0)
+            if start > size.n_rows or n_stored > (size.n_stored or 0):
+                break
+            yield rows, batch
+        if (start, n_stored) != (size.n_rows, size.n_stored or 0):
+            cells = f" with {size.n_stored:,} stored values" if size.is_sparse else ""
+            raise ValueError(
+                f"X had {size.n_rows:,} rows{cells}, but gave other rows when it was read again. "
+                "It must give the same rows each time."
+            )
+
+
+def _form(size: MatrixSize) -> str:
+    return f"{'sparse' if size.is_sparse else 'dense'} with {size.n_columns:,} columns"
