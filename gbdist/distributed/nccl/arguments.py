@@ -34,7 +34,9 @@ def parse_device(device: Any) -> int | None:
 
 def default_device(local_rank: int | None, world_size: int) -> int:
     gpu.require_devices([])
-    if gpu.device_count() == 1:  # As when a scheduler shows each rank only its own GPU.
+    # CUDA_VISIBLE_DEVICES may show each rank only its own GPU. If a cgroup hides the others
+    # instead, NCCL fails to connect. That looks the same here, so its error gives the remedy.
+    if gpu.device_count() == 1:
         return 0
     if local_rank is None and world_size > 1:
         raise ValueError("This rank's GPU is unknown. Pass device=, or set LOCAL_RANK.")
@@ -44,7 +46,7 @@ def default_device(local_rank: int | None, world_size: int) -> int:
 def borrow(
     device: gpu.Device, buffer: Any, *, writable: bool = False, op: str | None = None
 ) -> gpu.BorrowedArray:
-    """View a CUDA array, or say why it will not do."""
+    """View a caller's CUDA array, after the same checks that a host buffer gets."""
     try:
         borrowed = gpu.BorrowedArray(device, buffer)
     except gpu.GpuError as error:
@@ -57,8 +59,8 @@ def borrow(
     return borrowed
 
 
-def in_kind(result: gpu.DeviceArray, borrowed: gpu.BorrowedArray) -> Any:
-    """Give a CuPy array for a CuPy array. Other libraries take ours through its interface."""
+def wrap_like(result: gpu.DeviceArray, borrowed: gpu.BorrowedArray) -> Any:
+    """Return a CuPy array if the argument was one. Other libraries can import ours as it is."""
     if not borrowed.is_foreign:
         return result
     prepare_export(result, borrowed.stream)

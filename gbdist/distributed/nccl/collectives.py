@@ -1,4 +1,4 @@
-"""Collectives on device arrays of any type and strides, from the few forms that NCCL has.
+"""Collectives on device arrays of any type and strides, built from NCCL's contiguous ones.
 
 Every method only enqueues work on the communicator's stream.
 """
@@ -22,7 +22,8 @@ _BYTES = _TYPES["u1"]
 # In the order of Fold in kernels/cuda/runtime/bitwise.cu.
 FOLDS = ("and", "or", "xor", "sum", "min", "max")
 _FOLD_TYPES = ("uint8", "int16", "uint16", "uint64")
-# The most bytes gathered at once for a fold, from all ranks together.
+# A reduction that NCCL lacks is an all-gather and then a kernel that folds the ranks' values.
+# This is the most bytes gathered at once, from all ranks together.
 GATHER_BYTES = 64 << 20
 _BLOCK = 256
 _ALIGNMENT = 256

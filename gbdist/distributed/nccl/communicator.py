@@ -301,7 +301,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
             parts = collectives.allgather(
                 borrowed.array, [tuple(shape.tolist()) for shape in shapes]
             )
-            return [arguments.in_kind(part, borrowed) for part in parts]
+            return [arguments.wrap_like(part, borrowed) for part in parts]
 
         operation = self._plan_on_gpu("allgather of", borrowed, run)
         return operation
@@ -315,7 +315,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
             raise ValueError("reduce_scatter needs a buffer with at least one dimension.")
 
         def run(deadline: Deadline) -> Any:
-            return arguments.in_kind(collectives.reduce_scatter(borrowed.array, op), borrowed)
+            return arguments.wrap_like(collectives.reduce_scatter(borrowed.array, op), borrowed)
 
         return self._plan_on_gpu(f"reduce_scatter({op}) of {borrowed.array.shape}", borrowed, run)
 

@@ -49,7 +49,10 @@ def nonblocking_config(nccl: Any) -> Any:
 
 
 def blank_communicator(nccl: Any) -> Any:
-    """Make an object with a null handle, which survives whatever its `__init__` raises."""
+    """Make an object with a null handle, which we keep even if its `__init__` then raises.
+
+    CuPy raises on ncclInProgress, which is the normal result of a non-blocking initialization.
+    """
     return nccl.NcclCommunicator.__new__(nccl.NcclCommunicator)
 
 

@@ -1,4 +1,4 @@
-"""Warns when NCCL communicators share a process without `needs_sync`, which can deadlock."""
+"""This process's NCCL communicators, kept to warn if several are open without `needs_sync`."""
 
 import os
 import threading
@@ -15,26 +15,27 @@ ADVICE = (
 
 # Held from `warn_if_unsafe` to `register`, so that threads that start together see one another.
 LOCK = threading.RLock()
-# Each communicator's needs_sync. Held only for the warning: nothing looks a group up here.
-_flags: weakref.WeakKeyDictionary[Lifecycle, bool] = weakref.WeakKeyDictionary()
+# Each communicator's needs_sync. It serves only the warning; no group is looked up here.
+_needs_sync: weakref.WeakKeyDictionary[Lifecycle, bool] = weakref.WeakKeyDictionary()
+# Those that may deadlock, and so add ADVICE to their timeouts.
 at_risk: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_flags.clear)
+os.register_at_fork(after_in_child=_needs_sync.clear)
 
 
 def warn_if_unsafe(needs_sync: bool) -> None:
-    """Call this before a new communicator holds anything, as a warning may be raised."""
-    if _unsafe_company(needs_sync):
+    """Call this before a new communicator allocates anything, as warnings may be errors."""
+    if _conflicts(needs_sync):
         warn(ADVICE, RuntimeWarning)
 
 
 def register(communicator: Lifecycle, needs_sync: bool) -> None:
-    if others := _unsafe_company(needs_sync):
+    if others := _conflicts(needs_sync):
         at_risk.update([communicator, *others])
-    _flags[communicator] = needs_sync
+    _needs_sync[communicator] = needs_sync
 
 
-def _unsafe_company(needs_sync: bool) -> list[Lifecycle]:
+def _conflicts(needs_sync: bool) -> list[Lifecycle]:
     """The open communicators, if a new one with this flag could deadlock with them."""
     with LOCK:
-        others = {c: flag for c, flag in _flags.items() if c._error is None and not c._closed}
+        others = {c: on for c, on in _needs_sync.items() if c._error is None and not c._closed}
     return [] if needs_sync and all(others.values()) else list(others)

@@ -1,4 +1,4 @@
-"""A communicator's CUDA stream: where `needs_sync` is kept, and waits watch the group."""
+"""A communicator's CUDA stream. It enforces `needs_sync`, and its waits notice a failed group."""
 
 import threading
 from collections.abc import Callable
@@ -13,15 +13,15 @@ from gbdist.gpu import Device, DeviceArray, Event, Stream
 T = TypeVar("T")
 
 
-class _Scope(threading.local):
+class _ThreadState(threading.local):
     deadline: Deadline | None = None
 
 
 class GroupStream(Stream):
     """A stream that also carries NCCL's kernels.
 
-    A wait ends when the group fails, and fails the group when it times out. It returns only if
-    the group was still sound afterwards, since an aborted collective ends like any other.
+    A wait ends when the group fails, and fails the group when it times out. It checks the group
+    once more at the end, because an aborted collective finishes like any other, with wrong numbers.
 
     Parameters
     ----------
@@ -29,7 +29,8 @@ class GroupStream(Stream):
     timeout : float
     needs_sync : bool
     as_operation : callable
-        Runs a function as an operation of the communicator, by way of `within`.
+        Runs a wait that began outside any of the communicator's operations as one of them, so
+        that it gets a deadline.
     """
 
     nccl_comm: NcclComm
@@ -44,24 +45,24 @@ class GroupStream(Stream):
         super().__init__(device, timeout)
         self._needs_sync = needs_sync
         self._as_operation = as_operation
-        self._scope = _Scope()
-        # The position of the last collective, until the host has seen it end.
+        self._thread = _ThreadState()
+        # The last collective's position in the stream, until the host has seen it finish.
         self._unfinished_collective: int | None = None
 
     def within(self, deadline: Deadline, work: Callable[[], T]) -> T:
         """Run `work`, with all its waits on this stream under one operation's deadline."""
-        self._scope.deadline = deadline
+        self._thread.deadline = deadline
         try:
             return work()
         finally:
-            self._scope.deadline = None
+            self._thread.deadline = None
 
     def collective(self, name: str, uses: object, *args: int) -> None:
         """Enqueue one of NCCL's collectives, from inside `within`."""
-        assert self._scope.deadline is not None
+        assert self._thread.deadline is not None
         self._admit(uses)
         self._unfinished_collective = self._position
-        self.nccl_comm.enqueue(name, (*args, self.ptr), self._scope.deadline)
+        self.nccl_comm.enqueue(name, (*args, self.ptr), self._thread.deadline)
 
     def settle(self) -> None:
         """Under `needs_sync`, wait until no collective of ours is on the stream.
@@ -81,7 +82,7 @@ class GroupStream(Stream):
         super()._enqueue(uses, function, *args)
 
     def _block_until(self, event: Event) -> None:
-        deadline = self._scope.deadline
+        deadline = self._thread.deadline
         if deadline is None:
             self._as_operation(lambda: self._block_until(event))
             return

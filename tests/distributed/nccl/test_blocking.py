@@ -1,10 +1,13 @@
 """NCCL's blocking mode, and what selects it: CuPy's layout, NCCL's settings or GBDIST_DISABLE."""
 
+import importlib.util
 import itertools
 import os
+import re
 import threading
 import warnings
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -34,6 +37,20 @@ def unknown_layout(monkeypatch):
 
 def test_the_installed_cupy_has_the_layout(gpus):
     assert NcclLibrary().obstacle_to_nonblocking() is None
+
+
+def test_the_installed_nccl_has_the_config_that_we_patch():
+    (root,) = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
+    header = re.sub(r"/\*.*?\*/", "", Path(root, "include", "nccl.h").read_text(), flags=re.S)
+    body = re.search(r"struct ncclConfig_v\d+ \{(.*?)\}", header, re.S)[1]
+    fields = [" ".join(field.split()) for field in body.split(";")]
+    assert fields[:4] == [
+        "size_t size",
+        "unsigned int magic",
+        "unsigned int version",
+        "int blocking",
+    ]
+    assert hex(cupy_layout._MAGIC) in header
 
 
 def test_other_layouts_are_noticed(gpus):
