@@ -16,7 +16,8 @@ FORMATTED_SOURCES := $(shell find kernels tests -name '*.h' -o -name '*.cpp' -o 
 # Tests start many processes, and without bytecode each would compile scikit-learn anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo install dev data system-packages lint format test-torchrun gpu-check clean
+.PHONY: test demo install dev data system-packages lint format test-torchrun clean
+.PHONY: gpu-check gpu-rehearsal
 
 test: lint system-packages data
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --strict-skips --file-times $(ARGS)
@@ -38,10 +39,17 @@ format: dev
 test-torchrun: dev $(VENV)/.group-torchrun
 	$(BIN)/python -m pytest --strict-skips -m torchrun $(ARGS)
 
+ifeq ($(findstring --emulate,$(ARGS)),)
 # Installs nothing, so that it works offline: it takes the environment of `make dev` if there is
 # one, and else the packages of $(PYTHON).
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+else
+gpu-check: gpu-rehearsal
+endif
+
+gpu-rehearsal: dev system-packages
+	$(BIN)/python -m tests.gpu.rehearsal $(ARGS)
 
 # `make benchmark-speed ARGS=--help` runs benchmarks/speed.py, and so on.
 benchmark-%: dev data system-packages $(VENV)/.group-benchmarks

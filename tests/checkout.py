@@ -1,6 +1,7 @@
 """The checkout that the tests run from, and commands in processes of their own."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -25,3 +26,16 @@ def run(*command, cwd=ROOT, **variables):
 def search_path():
     """A PYTHONPATH with which a process in any folder imports this checkout."""
     return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+
+
+def source_files():
+    """What a commit of the working tree would hold."""
+    listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard").splitlines()
+    return [Path(name) for name in listed if (ROOT / name).is_file()]
+
+
+def copy_of_checkout(folder):
+    for name in source_files():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    return folder

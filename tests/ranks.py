@@ -1,18 +1,22 @@
-"""Run a function on several ranks, each a thread of this process with its own communicator."""
+"""Run a function on several ranks, each with its own communicator.
 
+Ranks are threads of this process, unless they must share a real GPU (see `tests.gpu.hardware`).
+"""
+
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from gbdist.distributed import DistributedError, MemoryStore, init_process_group
+from gbdist.distributed import DistributedError, FileStore, MemoryStore, init_process_group
+from tests.gpu.hardware import gpu_of, in_processes, must_share
 
 
 def rank_outcomes(function, world_size, backend="tcp", *, timeout=120, **options):
     """What `function(comm)` returned or raised on each rank. With "nccl", rank r has GPU r."""
-    store = MemoryStore()
 
-    def run(rank):
-        place = {"device": rank, "needs_sync": True} if backend == "nccl" else {}
+    def run(rank, store):
+        place = {"device": gpu_of(rank), "needs_sync": True} if backend == "nccl" else {}
         with init_process_group(
             backend,
             rank=rank,
@@ -23,8 +27,13 @@ def rank_outcomes(function, world_size, backend="tcp", *, timeout=120, **options
         ) as comm:
             return function(comm)
 
+    ranks = range(world_size)
+    if must_share(backend, world_size):
+        with tempfile.TemporaryDirectory() as folder:
+            return in_processes(lambda rank: run(rank, FileStore(f"{folder}/store")), ranks)
+    store = MemoryStore()
     with ThreadPoolExecutor(world_size, thread_name_prefix="rank") as pool:
-        futures = [pool.submit(run, rank) for rank in range(world_size)]
+        futures = [pool.submit(run, rank, store) for rank in ranks]
         return [future.exception() or future.result() for future in futures]
 
 

@@ -168,6 +168,12 @@ def test_lesser_instruction_sets_equal_the_best(cap):
     assert found == digests()
 
 
+def on_gpus(scenario, count):
+    # Ranks that share a GPU are processes, which would not see the patches of `tiny_budget`.
+    may_share = count > 1 and "tiny_budget" not in scenario
+    return [pytest.mark.gpus(count), *[pytest.mark.may_share] * may_share]
+
+
 @pytest.mark.gpus(1)
 @each(SINGLES)
 def test_one_gpu_equals_the_oracle(scenario, gpus):
@@ -177,7 +183,7 @@ def test_one_gpu_equals_the_oracle(scenario, gpus):
 @pytest.mark.parametrize(
     ("scenario", "world_size"),
     [
-        pytest.param(scenario, count, marks=pytest.mark.gpus(count), id=f"{count}-{scenario}")
+        pytest.param(scenario, count, marks=on_gpus(scenario, count), id=f"{count}-{scenario}")
         for index, scenario in enumerate(MIXTURES)
         for count in [1 + index % 5]
     ],
@@ -187,6 +193,7 @@ def test_gpu_ranks_equal_the_oracle(scenario, world_size, gpus):
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.may_share
 def test_levels_wider_than_a_step(gpus):
     scenario = Scenario("squared", ("deep", "few_bins"), n_rows=12_000)
     (gpu, _), (cpu,) = train(scenario, 2, "cuda"), train(scenario, n_jobs=3)
@@ -195,5 +202,6 @@ def test_levels_wider_than_a_step(gpus):
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.may_share
 def test_gpu_ranks_equal_the_oracle_on_many_rows(gpus):
     check(LARGE[0], 2, "cuda")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkout import ROOT, run
+from tests.checkout import ROOT, copy_of_checkout, run, source_files
 
 pytestmark = pytest.mark.timeout(900)  # With no objects to reuse, a test compiles everything.
 
@@ -34,19 +34,6 @@ print(json.dumps([gbdist.__file__, str(kernels_root())]))
 def uv(*arguments):
     launcher = f"{sys.executable};{ROOT / 'tests' / 'object_cache.py'}"
     return run(sys.executable, "-m", "uv", *arguments, CMAKE_CXX_COMPILER_LAUNCHER=launcher)
-
-
-def source_files():
-    """What a commit of the working tree would hold."""
-    listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard").splitlines()
-    return [Path(name) for name in listed if (ROOT / name).is_file()]
-
-
-def copy_of_checkout(folder):
-    for name in source_files():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, folder / name)
-    return folder
 
 
 def wheel(folder):

@@ -1,1 +1,1 @@
-"""`make gpu-check`: the tests and timings that need a GPU. See docs/gpu-testing.md."""
+"""Builds gbdist and checks it on this machine's GPUs. See docs/gpu-testing.md."""

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import libraries, report
-from benchmarks.gpu_check.record import is_emulated
-from benchmarks.gpu_check.stage import Outcome, Stage
+from benchmarks.gpu_check.stage import Stage, is_rehearsal
 from gbdist import gpu
 from tests.distributed.nccl.processes import join
 from tests.distributed.nccl.support import load_increment
@@ -18,19 +17,20 @@ from tests.distributed.nccl.support import load_increment
 LEVELS = [(28, 1), (28, 64), (2000, 1), (2000, 64)]
 
 
-def measure(stage: Stage) -> Outcome:
+def measure(stage: Stage) -> None:
     """One rank for each GPU. Ranks that shared a card would say nothing about speed."""
     size, store = gpu.device_count(), str(stage.folder / "store")
     calls = ({"store": store, "rank": rank, "size": size} for rank in range(size))
     levels = stage.call(time_levels, *calls)[0]
     rows = [[report.number(value) for value in level.values()] for level in levels]
     print(f"{size} rank(s)\n\n{report.markdown(list(levels[0]), rows)}")
-    notes = ["one rank: NCCL moved nothing, so these are host costs"] if size == 1 else []
-    return Outcome(timings={"ranks": size, "levels": levels}, notes=notes)
+    stage.outcome.timings = {"ranks": size, "levels": levels}
+    if size == 1:
+        stage.outcome.notes.append("one rank: NCCL moved nothing, so these are host costs")
 
 
 def time_levels(store: str, rank: int, size: int) -> list[dict[str, Any]]:
-    shapes = LEVELS[:1] if is_emulated() else LEVELS
+    shapes = LEVELS[:1] if is_rehearsal() else LEVELS
     levels = [{"bytes": 16 * libraries.BINS * columns * nodes} for columns, nodes in shapes]
     for needs_sync in (False, True):
         with join(store, rank, size, needs_sync=needs_sync) as comm:
@@ -55,7 +55,7 @@ def _time_level(comm: Any, nbytes: int) -> tuple[float, float]:
 def _microseconds(comm: Any, step: Callable[[], object]) -> float:
     """The median time of a step, in runs of a tree's levels with one wait at the end."""
     runs = []
-    for _ in range(3 if is_emulated() else 30):
+    for _ in range(3 if is_rehearsal() else 30):
         comm.barrier()
         start = time.perf_counter()
         for _ in range(libraries.DEPTH):

@@ -1,159 +1,172 @@
-"""Whole fits and prediction: beside XGBoost on the same card, and on each count of GPUs."""
+"""Whole fits: beside XGBoost, on each count of GPUs and of CPU threads, and over and over."""
 
 import contextlib
 import importlib.util
+import os
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from sklearn.metrics import log_loss
 
-from benchmarks import libraries, report, workloads
-from benchmarks.gpu_check.record import is_emulated
-from benchmarks.gpu_check.stage import Outcome, Stage, StageError
+from benchmarks import report
+from benchmarks.gpu_check import data
+from benchmarks.gpu_check.stage import Outcome, Stage, StageError, is_rehearsal
 from gbdist import gpu
-from gbdist.backends.cuda.trainer import CudaTrainer
 from gbdist.gpu.runtime import load_cupy
 from tests.gpu.arrays import to_host
 
-SIZES: dict[str, dict[str, int]] = {
-    "tall": {"rows": 10_000_000},
-    "wide": {"rows": 400_000, "columns": 2_000},
-    "flights": {},
-}
-REPEATS = 3
-_FEW_ROWS = 2_000  # For the first fit of a process, and for everything under emulation.
-
 Figures = dict[str, Any]
 
-
-def prepare(workload: str) -> str:
-    """Return the folder of a workload's files."""
-    size = SIZES[workload]
-    if size and is_emulated():
-        size = {"rows": _FEW_ROWS, "columns": min(size.get("columns", 28), 40)}
-    try:
-        return str(workloads.cached(workload, **size))
-    except FileNotFoundError as error:
-        raise StageError(str(error)) from None
+# Between them, they use the kernels of both ways to grow a tree, and of sampling.
+_REPEATED = {
+    "depthwise": {"n_estimators": 10},
+    "best first": {"n_estimators": 5, "max_leaves": 63, "subsample": 0.7, "colsample_bynode": 0.7},
+}
+_AFTER_ALLREDUCE = "scan_columns"  # The first kernel to read a level's summed histograms.
 
 
-def load(data: str) -> list[np.ndarray]:
-    rows = _FEW_ROWS if is_emulated() else None
-    return [workloads.load(Path(data), part)[:rows] for part in workloads.PARTS]
-
-
-def classifier(library: str, X: np.ndarray, **where: Any) -> Any:
-    trees = 2 if is_emulated() else libraries.TREES
-    # XGBoost cannot use an emulated GPU, and its CPU is as good for a rehearsal.
-    device = "cpu" if library == "xgboost" and is_emulated() else "cuda:0"
-    estimator = libraries.classifier(library, trees, None, X)
-    return estimator.set_params(**{"device": device} | where)
-
-
-def beside_xgboost(stage: Stage, workload: str) -> Outcome:
-    outcome, data = Outcome(), prepare(workload)
-    names = ["gbdist", "xgboost"]
-    if not _has_xgboost():
-        outcome.problems.append(
-            "XGBoost with CUDA is not installed: install xgboost, not xgboost-cpu"
-        )
-        names.remove("xgboost")
-    jobs = {
-        f"{name} from {source}": {"library": name, "data": data, "on_device": source == "device"}
-        for source in ("host", "device")
-        for name in names
-    }
-    timings = outcome.timings = _in_turn(stage, jobs)
-    if "xgboost" in names:
-        for source in ("host", "device"):
-            ours, theirs = timings[f"gbdist from {source}"], timings[f"xgboost from {source}"]
+def beside_xgboost(stage: Stage, workload: str) -> None:
+    outcome, folder = stage.outcome, data.prepare(stage, workload)
+    with _table_at_the_end(outcome):
+        for source in "host", "device":
+            job = {"folder": folder, "on_device": source == "device"}
+            (ours,) = stage.call(time_fit, job | {"library": "gbdist"})
+            outcome.timings[f"gbdist from {source}"] = ours
+            if not (theirs := _time_xgboost(stage, time_fit, job)):
+                continue
+            outcome.timings[f"xgboost from {source}"] = theirs
             ours["speed_over_xgboost"] = theirs["fit_s"] / ours["fit_s"]
             ours["loss_over_xgboost"] = ours["log_loss"] / theirs["log_loss"]
             if theirs["device_mb"]:
                 ours["memory_over_xgboost"] = ours["device_mb"] / theirs["device_mb"]
-    return _concluded(outcome)
 
 
-def scaling(stage: Stage) -> Outcome:
+def scaling(stage: Stage) -> None:
     """Each count of GPUs as threads (`needs_sync=True`) and as processes (False)."""
-    job = {"library": "gbdist", "data": prepare("tall")}
+    job = {"library": "gbdist", "folder": data.prepare(stage, "tall")}
     # A lone rank has no collectives, so the waits of needs_sync are put in by hand.
     jobs = {"1 GPU": job, "1 GPU, a wait on each level": job | {"wait_each_level": True}}
-    for count in range(2, gpu.device_count() + 1):
-        for launcher in ("threads", "processes"):
+    for count in _doublings(gpu.device_count())[1:]:
+        for launcher in "threads", "processes":
             where = {"device": [f"cuda:{index}" for index in range(count)], "launcher": launcher}
             jobs[f"{count} GPUs, {launcher}"] = job | where
-    repeats = REPEATS if len(jobs) <= 4 else 1  # To stay within the stage's limit on 8 GPUs.
-    outcome = Outcome(timings=_in_turn(stage, jobs, repeats))
-    for figures in outcome.timings.values():
-        figures["speed_over_one_gpu"] = outcome.timings["1 GPU"]["fit_s"] / figures["fit_s"]
-    return _concluded(outcome)
+    timings = stage.outcome.timings
+    with _table_at_the_end(stage.outcome):
+        for name, job in jobs.items():
+            (timings[name],) = stage.call(time_fit, job)
+            timings[name]["speed_over_one_gpu"] = timings["1 GPU"]["fit_s"] / timings[name]["fit_s"]
+
+
+def cpu_threads(stage: Stage) -> None:
+    """CPU fits from one thread up to all the cores, and XGBoost's on all of them."""
+    timings, counts = stage.outcome.timings, _doublings(len(os.sched_getaffinity(0)))
+    job = {"folder": data.prepare(stage, "medium")}
+    with _table_at_the_end(stage.outcome):
+        for count in counts:
+            (ours,) = stage.call(time_cpu_fit, job | {"library": "gbdist", "threads": count})
+            timings[f"{count} threads"] = ours
+            ours["speed_over_one_thread"] = timings["1 threads"]["fit_s"] / ours["fit_s"]
+        if theirs := _time_xgboost(stage, time_cpu_fit, job | {"threads": counts[-1]}):
+            timings[f"xgboost, {counts[-1]} threads"] = theirs
+            ours["speed_over_xgboost"] = theirs["fit_s"] / ours["fit_s"]
+
+
+def repeat(stage: Stage) -> None:
+    """Large fits must always give the CPU's model. No sanitizer sees a race in global memory."""
+    folder = data.prepare(stage, "tall")
+    for name, parameters in _REPEATED.items():
+        ((expected, *found),) = stage.call(fit_repeatedly, {"folder": folder, **parameters})
+        wrong = sum(fingerprint != expected for fingerprint in found)
+        verdict = f"{name}: {len(found) - wrong} of {len(found)} fits gave the CPU's model"
+        (stage.outcome.problems if wrong else stage.outcome.notes).append(verdict)
+
+
+def fit_repeatedly(folder: str, **parameters: Any) -> list[str]:
+    """The fingerprint of a fit on the CPU, and then those of the fits on the GPU."""
+    X, y, *_ = data.load(folder)
+    devices = ["cpu"] + ["cuda:0"] * (2 if is_rehearsal() else 15)
+    fits = (data.classifier("gbdist", X, device=d, **parameters).fit(X, y) for d in devices)
+    return [fitted.model_.fingerprint() for fitted in fits]
+
+
+def time_cpu_fit(library: str, folder: str, threads: int) -> Figures:
+    X, y, *_ = data.load(folder)
+    estimator = data.classifier(library, X, device="cpu", n_jobs=threads, n_estimators=50)
+    return {"fit_s": min(_seconds(estimator.fit, X, y) for _ in range(2))} | _identity(estimator)
 
 
 def time_fit(
-    library: str, data: str, on_device: bool = False, wait_each_level: bool = False, **where: Any
+    library: str, folder: str, on_device: bool = False, wait_each_level: bool = False, **where: Any
 ) -> Figures:
     """One process's figures. A small fit comes first, and takes the costs of first use."""
-    X, y, X_test, y_test = load(data)
-    estimator = classifier(library, X, **where)
-    device = gpu.Device(0)
-    few = X[:_FEW_ROWS]
-    if on_device and not (library == "xgboost" and is_emulated()):
+    if library == "xgboost" and not is_rehearsal():
+        import xgboost
+
+        if not xgboost.build_info()["USE_CUDA"]:  # It would quietly train on the CPU.
+            raise RuntimeError("this XGBoost has no CUDA: install xgboost, not xgboost-cpu")
+    X, y, X_test, y_test = data.load(folder)
+    estimator, device = data.classifier(library, X, **where), gpu.Device(0)
+    few = X[: data.FEW_ROWS]
+    if on_device and not (library == "xgboost" and is_rehearsal()):
         X, X_test, few = (_to_cupy(device, rows) for rows in (X, X_test, few))
     # After the context and the data, and before either library's pools hold anything.
     free = _free_memory(device)
-    first, second = (_seconds(estimator.fit, few, y[:_FEW_ROWS]) for _ in range(2))
+    first, second = (_seconds(estimator.fit, few, y[: data.FEW_ROWS]) for _ in range(2))
     waits = _wait_on_each_level() if wait_each_level else contextlib.nullcontext()
     with waits, _free_memory_samples(device) as samples:
-        figures: Figures = {"fit_s": _seconds(estimator.fit, X, y)}
-    figures |= {"first_use_s": first - second, "device_mb": (free - min(samples)) / 1e6}
-    figures["log_loss"] = log_loss(y_test, _to_numpy(estimator.predict_proba(X_test)))
-    figures["predict_ms"] = 1e3 * _seconds(estimator.predict_proba, X_test)
-    if library == "gbdist":
-        figures["fingerprint"] = estimator.model_.fingerprint()
+        seconds = [_seconds(estimator.fit, X, y) for _ in range(1 if is_rehearsal() else 3)]
+    return {
+        "fit_s": statistics.median(seconds),
+        "slowest_fit_s": max(seconds),
+        "first_use_s": first - second,
+        "device_mb": (free - min(samples)) / 1e6,
+        "log_loss": log_loss(y_test, _to_numpy(estimator.predict_proba(X_test))),
+        "predict_ms": 1e3 * _seconds(estimator.predict_proba, X_test),
+    } | _identity(estimator)
+
+
+def _time_xgboost(stage: Stage, function: Callable[..., Figures], job: Figures) -> Figures | None:
+    """XGBoost's figures, or None and a note: its absence or failure is no fault of gbdist's."""
+    if importlib.util.find_spec("xgboost") is None:
+        stage.outcome.notes.append("XGBoost is not installed, so gbdist was timed alone")
+        return None
+    try:
+        (figures,) = stage.call(function, job | {"library": "xgboost"})
+    except StageError as error:
+        stage.outcome.notes.append(f"XGBoost failed, so gbdist was timed alone: {error}")
+        return None
+    stage.outcome.notes.append(f"beside XGBoost {report.version('xgboost')}")
     return figures
 
 
-def _in_turn(stage: Stage, jobs: dict[str, Figures], repeats: int = REPEATS) -> dict[str, Figures]:
-    """Medians over fresh processes. The first of them finds no compiled kernel on disk."""
-    runs: dict[str, list[Figures]] = {name: [] for name in jobs}
-    for _ in range(1 if is_emulated() else repeats):
-        for name, job in jobs.items():
-            runs[name] += stage.call(time_fit, job, GBDIST_CACHE_DIR=str(stage.folder / "cache"))
-    compiling = next(iter(runs.values()))[0]["first_use_s"]
-    medians = {
-        name: {key: statistics.median_low(run[key] for run in found) for key in found[0]}
-        | {"runs": len(found)}
-        for name, found in runs.items()
-    }
-    next(iter(medians.values()))["first_use_with_compilation_s"] = compiling
-    return medians
+@contextlib.contextmanager
+def _table_at_the_end(outcome: Outcome) -> Iterator[None]:
+    """Print the timings and compare their models, also if the stage is cut short."""
+    try:
+        yield
+    finally:
+        timings = outcome.timings.values()
+        if len({figures.get("fingerprint") for figures in timings} - {None}) > 1:
+            outcome.problems.append("gbdist's fits gave different models")
+        keys = dict.fromkeys(key for figures in timings for key in figures if key != "fingerprint")
+        rows = [
+            [key, *(report.number(f[key]) if key in f else "" for f in timings)] for key in keys
+        ]
+        if rows:
+            print(report.markdown(["", *outcome.timings], rows))
 
 
-def _concluded(outcome: Outcome) -> Outcome:
-    fingerprints = {figures.get("fingerprint") for figures in outcome.timings.values()} - {None}
-    if len(fingerprints) > 1:
-        outcome.problems.append("gbdist's fits gave different models")
-    keys = {key: None for figures in outcome.timings.values() for key in figures}
-    rows = [
-        [key, *(report.number(f[key], 4) if key in f else "" for f in outcome.timings.values())]
-        for key in keys
-        if key not in ("fingerprint", "runs")
-    ]
-    print(report.markdown(["", *outcome.timings], rows))
-    return outcome
+def _doublings(last: int) -> list[int]:
+    return [1 << power for power in range((last - 1).bit_length())] + [last]
 
 
-def _has_xgboost() -> bool:
-    if importlib.util.find_spec("xgboost") is None:
-        return False
-    return is_emulated() or bool(importlib.import_module("xgboost").build_info()["USE_CUDA"])
+def _identity(estimator: Any) -> Figures:
+    return {"fingerprint": estimator.model_.fingerprint()} if hasattr(estimator, "model_") else {}
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
@@ -194,11 +207,18 @@ def _free_memory_samples(device: gpu.Device) -> Iterator[list[int]]:
         watcher.join()
 
 
-def _wait_on_each_level() -> contextlib.AbstractContextManager:
-    find_splits = CudaTrainer.find_splits
+@contextlib.contextmanager
+def _wait_on_each_level() -> Iterator[None]:
+    launch, waits = gpu.Stream.launch, 0
 
-    def wait_first(trainer: CudaTrainer, *step: Any) -> Any:
-        trainer._stream.synchronize()
-        return find_splits(trainer, *step)
+    def wait_and_launch(stream: gpu.Stream, kernel: gpu.Kernel, *args: Any, **more: Any) -> None:
+        nonlocal waits
+        if kernel.name == _AFTER_ALLREDUCE:
+            waits += 1
+            stream.synchronize()
+        launch(stream, kernel, *args, **more)
 
-    return mock.patch.object(CudaTrainer, "find_splits", wait_first)
+    with mock.patch.object(gpu.Stream, "launch", wait_and_launch):
+        yield
+    if not waits:
+        raise RuntimeError(f"The fit never launched {_AFTER_ALLREDUCE}, so it made no wait.")

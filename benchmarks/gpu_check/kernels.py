@@ -9,32 +9,29 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import libraries, report
-from benchmarks.gpu_check import fits
-from benchmarks.gpu_check.record import is_emulated
-from benchmarks.gpu_check.stage import Outcome, Stage
+from benchmarks.gpu_check import data
+from benchmarks.gpu_check.stage import Stage, is_rehearsal
 from gbdist import gpu
 from gbdist.model.forest import Forest
 
 
-def measure(stage: Stage) -> Outcome:
-    outcome = Outcome()
+def measure(stage: Stage) -> None:
     for workload in ("tall", "wide"):
-        (found,) = stage.call(profile, {"data": fits.prepare(workload)})
-        outcome.timings[workload] = found
+        (found,) = stage.call(profile, {"folder": data.prepare(stage, workload)})
+        stage.outcome.timings[workload] = found
         totals = {key: report.number(value) for key, value in found.items() if key != "kernels"}
         columns = ["launches", "ms", "share_of_kernels", "gb_per_s", "share_of_bandwidth"]
         rows = [
             [name, *(report.number(figures[key]) if key in figures else "" for key in columns)]
-            for name, figures in found["kernels"].items()
+            for name, figures in list(found["kernels"].items())[:8]  # The record has all.
         ]
         print(f"{workload}: {totals}\n\n{report.markdown(['kernel', *columns], rows)}")
-    return outcome
 
 
-def profile(data: str) -> dict[str, Any]:
+def profile(folder: str) -> dict[str, Any]:
     """Fit with a pair of CUDA events round every launch."""
-    X, y, *_ = fits.load(data)
-    estimator = fits.classifier("gbdist", X).fit(X, y)  # Compiles, and fills CuPy's pool.
+    X, y, *_ = data.load(folder)
+    estimator = data.classifier("gbdist", X).fit(X, y)  # Compiles, and fills CuPy's pool.
     launch, timers = gpu.Stream.launch, []
 
     def timed_launch(stream: gpu.Stream, kernel: gpu.Kernel, *args: Any, **more: Any) -> None:
@@ -109,7 +106,7 @@ def _copy_bandwidth() -> float:
     """The GB read and written in a second by a copy that is far larger than the cache."""
     stream = gpu.Stream(gpu.Device(0), timeout=60)
     source, target = (
-        stream.device.empty(1 << (16 if is_emulated() else 29), np.uint8) for _ in "ab"
+        stream.device.empty(1 << (16 if is_rehearsal() else 29), np.uint8) for _ in "ab"
     )
     timers = [_timed(stream, lambda: stream.copy(target, source)) for _ in range(5)]
     return 2 * source.nbytes / min(timer() for timer in timers) / 1e6

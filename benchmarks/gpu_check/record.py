@@ -1,31 +1,19 @@
-"""The record of a run on real GPUs: the machine, the code, and what each stage found."""
+"""The record of the check: the machine, the code, and what each stage of each piece found."""
 
+import dataclasses
 import hashlib
 import json
-import os
-import platform
-import shutil
-import subprocess
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
-from benchmarks.gpu_check.stage import Outcome
-from gbdist import gpu
-from gbdist.distributed.nccl.library import NcclLibrary
-from gbdist.gpu import compiler
-from tests.checkout import ROOT
-from tests.emulator.switch import SETTINGS
+from benchmarks.gpu_check.stage import ROOT, Outcome
 
 Record = dict[str, Any]
 
 _GPU_CODE = ("kernels/common", "kernels/cuda", "gbdist/gpu", "gbdist/backends/cuda")
 _GPU_CODE += ("gbdist/distributed/nccl",)
-
-
-def is_emulated() -> bool:
-    return SETTINGS in os.environ
+# Not the commit, which adding a record changes, nor optional packages, which a piece may carry in.
+_MUST_MATCH = ("rehearsal", "card", "gpus", "driver", "versions", "gpu_code")
 
 
 def code_digest() -> str:
@@ -35,65 +23,45 @@ def code_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 
 
-def resume(path: Path, commit: str | None) -> Record:
-    """Start a record, with the stages of the one at `path` if that is of the same set-up."""
-    setup = {
-        "card": gpu.Device(0).properties.name,
-        "gpus": gpu.device_count(),
-        "driver": _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
-        "versions": _versions(),
-        "commit": commit or _first_line("git", "describe", "--always", "--dirty", "--abbrev=40"),
-        "gpu_code": code_digest(),
-    }
-    earlier = json.loads(path.read_text()) if path.exists() else {}
-    # Not by commit, which writing the record itself changes.
-    same = all(earlier.get(name) == value for name, value in setup.items() if name != "commit")
-    return setup | {part: earlier[part] if same else {} for part in ("tests", "stages", "timings")}
+def file_name(setup: Record) -> str:
+    return "rehearsal.json" if setup["rehearsal"] else "gpu.json"
+
+
+def resume(setup: Record, path: Path) -> Record:
+    """Start a record, with the contents of the one at `path` if that is of the same set-up."""
+    empty = {"seconds": 0, "pieces": [], "tests": {}, "stages": {}, "timings": {}}
+    if not path.exists():
+        return setup | empty
+    earlier = json.loads(path.read_text())
+    if changed := [name for name in _MUST_MATCH if earlier.get(name) != setup[name]]:
+        print(f"{path} differs in {', '.join(changed)}, so a new record begins.")
+        return setup | empty
+    return setup | {part: earlier[part] for part in empty}
 
 
 def add(record: Record, name: str, outcome: Outcome) -> None:
-    record["stages"][name] = {
-        "passed": not outcome.problems,
-        "seconds": outcome.seconds,
-        "problems": outcome.problems,
-        "notes": outcome.notes,
-        "tests": outcome.tests,
-    }
+    found = dataclasses.asdict(outcome)
+    record["timings"].pop(name, None)
+    if timings := found.pop("timings"):
+        record["timings"][name] = timings
+    record["stages"][name] = {"status": outcome.status, **found}
     record["tests"] = {
         kind: sum(stage["tests"].get(kind, 0) for stage in record["stages"].values())
         for kind in ("passed", "failed", "skipped")
     }
-    record["timings"].pop(name, None)
-    if outcome.timings:
-        record["timings"][name] = outcome.timings
+
+
+def to_continue(record: Record, name: str) -> Outcome:
+    """The outcome that a stage starts from: tests go on where they were cut short."""
+    stage = record["stages"].get(name, {})
+    if not stage.get("finished_tests"):
+        return Outcome()
+    kept = {key: value for key, value in stage.items() if key not in ("status", "cut_short")}
+    return Outcome(**kept)
 
 
 def write(path: Path, record: Record) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(record, indent=1) + "\n")
-
-
-def _versions() -> dict[str, Any]:
-    cuda = gpu.Device(0).cuda
-    versions = {
-        "python": platform.python_version(),
-        "cuda_driver": cuda.runtime.driverGetVersion(),
-        "nvrtc": "{}.{}".format(*compiler.load_nvrtc().getVersion()),
-    }
-    for library in ("gbdist", "cupy", "numpy", "xgboost"):
-        try:
-            versions[library] = report.version(library)
-        except metadata.PackageNotFoundError:
-            versions[library] = None
-    try:
-        versions["nccl"] = NcclLibrary().nccl.get_version()
-    except gpu.GpuError:
-        versions["nccl"] = None
-    return versions
-
-
-def _first_line(*command: str) -> str:
-    if shutil.which(command[0]) is None:
-        return "unknown"
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
-    return done.stdout.partition("\n")[0] if done.returncode == 0 else "unknown"
+    record["seconds"] = round(sum(piece["seconds"] for piece in record["pieces"]), 1)
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(record, indent=1) + "\n")
+    draft.replace(path)

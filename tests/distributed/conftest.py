@@ -15,7 +15,7 @@ from tests.distributed.workers import workers
 from tests.ranks import rank_outcomes
 
 MPI_PROCESSES = 4
-NCCL = pytest.param("nccl", marks=[pytest.mark.cuda, pytest.mark.gpus(4)])
+NCCL = pytest.param("nccl", marks=[pytest.mark.cuda, pytest.mark.gpus(4), pytest.mark.may_share])
 
 
 class Ranks:

@@ -1,6 +1,7 @@
 """What the tests of process groups share."""
 
 import contextlib
+import gc
 import socket
 import threading
 import time
@@ -12,6 +13,7 @@ import psutil
 from gbdist.distributed import DistributedError, init_process_group
 from gbdist.distributed.network import LOOPBACK
 from tests.gpu.arrays import foreign, to_host
+from tests.gpu.hardware import ON_HARDWARE, gpu_of
 
 HOST = socket.gethostname()
 # A timeout that no test should reach.
@@ -20,7 +22,7 @@ LONG = 100
 
 def options(backend, rank, world_size, store, timeout=LONG, **more):
     """The keywords of `init_process_group` for a rank on a thread."""
-    place = {"device": rank, "needs_sync": True} if backend == "nccl" else {}
+    place = {"device": gpu_of(rank), "needs_sync": True} if backend == "nccl" else {}
     return (
         {"rank": rank, "world_size": world_size, "store": store, "timeout": timeout} | place | more
     )
@@ -85,7 +87,10 @@ def no_leaks():
     """Fail if the block leaves a thread or a socket."""
 
     def held():
-        sockets = {(link.fd, link.laddr) for link in psutil.Process().net_connections("all")}
+        if ON_HARDWARE:  # CUDA and NCCL keep sockets of their own until the process ends.
+            sockets = {s for s in gc.get_objects() if type(s) is socket.socket and s.fileno() >= 0}
+        else:
+            sockets = {(link.fd, link.laddr) for link in psutil.Process().net_connections("all")}
         return {*threading.enumerate(), *sockets}
 
     before = held()

@@ -8,10 +8,28 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gbdist.distributed import DistributedError, MemoryStore, TCPStore, init_process_group_async
+from gbdist.distributed import (
+    DistributedError,
+    FileStore,
+    MemoryStore,
+    TCPStore,
+    init_process_group_async,
+)
 from gbdist.distributed.network import LOOPBACK
 from gbdist.distributed.tcp.communicator import TcpCommunicator
-from tests.distributed.support import LONG, assert_failed, get, no_leaks, options, put
+from tests.distributed.support import (
+    LONG,
+    assert_failed,
+    eventually,
+    get,
+    in_threads,
+    no_leaks,
+    options,
+    put,
+)
+from tests.gpu.hardware import in_processes, must_share
+
+ON_16_GPUS = [pytest.mark.cuda, pytest.mark.gpus(16)]
 
 
 def join(*arguments, backend="tcp", **more):
@@ -32,7 +50,27 @@ async def cancel(coroutine, delay):
     return None if task.cancelled() else task.result()
 
 
-@pytest.mark.gpus(16)
+def test_staggered_ranks_on_loops_of_their_own_leave_them_running(backend, tmp_path):
+    async def main(rank):
+        await asyncio.sleep(0.1 * rank)
+        joining = asyncio.ensure_future(join(rank, 3, FileStore(path), backend=backend))
+        if rank == 0:
+            await asyncio.sleep(0.05)
+            assert not joining.done()
+            go.touch()  # The last rank comes only if this loop runs while rank 0 waits.
+        async with await joining as comm:
+            return get(await comm.allreduce_async(put(comm, [rank])))[0]
+
+    def run(rank):
+        eventually(lambda: rank < 2 or go.exists(), LONG)
+        return asyncio.run(main(rank))
+
+    path, go = tmp_path / "store", tmp_path / "go"
+    assert (in_processes if must_share(backend, 3) else in_threads)(run, range(3)) == [3] * 3
+
+
+# NCCL ranks on one loop are in one process, so they can't share a GPU.
+@pytest.mark.parametrize("backend", ["tcp", pytest.param("nccl", marks=ON_16_GPUS)], indirect=True)
 def test_sixteen_staggered_ranks_share_a_loop_whose_executor_is_taken(backend, monkeypatch):
     resolvers, resolve = set(), socket.getaddrinfo
 

@@ -1,4 +1,4 @@
-"""A rank in a process of its own dies, freezes or dawdles. The others are threads of the test."""
+"""A rank in a process of its own dies, freezes or dawdles. The others must learn of it."""
 
 import ctypes
 import os
@@ -12,7 +12,13 @@ from functools import partial
 import numpy as np
 import pytest
 
-from gbdist.distributed import DistributedError, DistributedTimeoutError, MemoryStore, TCPStore
+from gbdist.distributed import (
+    DistributedError,
+    DistributedTimeoutError,
+    FileStore,
+    MemoryStore,
+    TCPStore,
+)
 from gbdist.distributed.network import LOOPBACK
 from tests.distributed.support import (
     HOST,
@@ -29,6 +35,7 @@ from tests.distributed.support import (
     wait_for_failure,
 )
 from tests.distributed.workers import workers
+from tests.gpu.hardware import in_processes, must_share, pose_as_a_host
 from tests.ranks import rank_outcomes
 
 
@@ -37,10 +44,12 @@ def beside(victim, act, size=4, backend="tcp", survive=total, **options):
 
     Return what `survive(comm)` gave on each other rank, and the most seconds that it took.
     """
-    port = free_port()
+    port, is_shared = free_port(), must_share(backend, size)
 
     def doomed():
         store = TCPStore(LOOPBACK, port, is_server=True)
+        if is_shared:
+            pose_as_a_host(victim)
         comm = join(backend, victim, size, store, **options)
         comm.barrier()
         act(comm)
@@ -50,16 +59,23 @@ def beside(victim, act, size=4, backend="tcp", survive=total, **options):
             started = time.monotonic()
             try:
                 comm.barrier()
-                return survive(comm)
-            finally:
-                seconds.append(time.monotonic() - started)
+                outcome = survive(comm)
+            except DistributedError as error:
+                outcome = error
+            return outcome, time.monotonic() - started
 
-    seconds = []
-    with workers(1) as ([worker], [process]), no_leaks():
+    others = [rank for rank in range(size) if rank != victim]
+    with workers(1) as ([worker], [process]):
         worker.submit(doomed)
-        outcomes = in_threads(survivor, [rank for rank in range(size) if rank != victim])
+        if is_shared:
+            results = in_processes(lambda rank: no_leaks()(survivor)(rank), others)
+        else:
+            with no_leaks():
+                results = in_threads(survivor, others)
         process.kill()
-    return outcomes, max(seconds)
+    assert all(isinstance(result, tuple) for result in results), results
+    outcomes, seconds = zip(*results, strict=True)
+    return list(outcomes), max(seconds)
 
 
 def die(comm):
@@ -197,17 +213,29 @@ def interrupted(call, is_waiting):
     return time.monotonic() - pressed[0]
 
 
-def test_ctrl_c_ends_every_wait_and_tells_the_peers(backend):
+def test_ctrl_c_ends_every_wait_and_tells_the_peers(backend, tmp_path):
+    calls = total, lambda comm: comm.barrier(), lambda comm: comm.split(0)
+    is_shared = must_share(backend, 2)
+
+    def groups(rank):
+        if is_shared:
+            pose_as_a_host(rank)
+        for index in range(len(calls)):
+            with join(backend, rank, 2, FileStore(tmp_path / f"store-{index}")) as comm:
+                yield comm
+
+    def hear_of_each():
+        for comm in groups(1):
+            with pytest.raises(DistributedError, match=r"rank 0.*KeyboardInterrupt"):
+                comm.allgather(np.zeros(1))
+                wait_for_failure(comm)
+
     def press_in_each_wait():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         seconds = []
-        for call in total, lambda comm: comm.barrier(), lambda comm: comm.split(0):
-            store = MemoryStore()
-            mine, peer = in_threads(lambda r, store=store: join(backend, r, 2, store), range(2))
-            with mine, peer:
-                seconds.append(interrupted(partial(call, mine), partial(getattr, mine, "_running")))
-                with pytest.raises(DistributedError, match=r"rank 0.*KeyboardInterrupt"):
-                    wait_for_failure(peer)
+        for comm, call in zip(groups(0), calls, strict=True):
+            comm.allgather(np.zeros(1))  # So the peer has joined.
+            seconds.append(interrupted(partial(call, comm), partial(getattr, comm, "_running")))
         with TCPStore(LOOPBACK, 0, is_server=True) as store:
             has_begun = partial(store._server._values.get, "gbdist/attempt")
             seconds.append(interrupted(partial(join_and_total, backend, 0, 2, store), has_begun))
@@ -215,10 +243,12 @@ def test_ctrl_c_ends_every_wait_and_tells_the_peers(backend):
         eventually(lambda: threading.active_count() == 1)
         return seconds
 
-    with workers(1) as ([worker], _):
-        worker.submit(press_in_each_wait)
-        seconds = worker.result()
-    assert isinstance(seconds, list) and max(seconds) < 2, seconds
+    with workers(2) as ([pressed, peer], _):
+        pressed.submit(press_in_each_wait)
+        peer.submit(hear_of_each)
+        seconds = pressed.result()
+        assert isinstance(seconds, list) and max(seconds) < 2, seconds
+        assert peer.result() is None
 
 
 def test_a_program_that_ends_without_closing_does_not_look_like_a_crash():

@@ -115,16 +115,16 @@ def test_init_succeeds_everywhere_though_a_quick_rank_fails_at_once(tmp_path):
         assert in_threads(form, range(4)) == [None] * 4
 
 
-def test_a_group_outlives_a_subgroup_that_timed_out(backend):
+def test_a_group_outlives_a_subgroup_that_timed_out(backend, tmp_path):
     def check(comm):
         if comm.rank != 1:
             with pytest.raises(DistributedTimeoutError, match=f"{TIMED_OUT}.*rank 1 did not"):
                 comm.new_group([0, 1], timeout=LONG if comm.rank else 0.5)
-        tried.wait(LONG)
+        (tmp_path / str(comm.rank)).touch()  # Files, as the ranks may be processes.
+        eventually(lambda: len(list(tmp_path.iterdir())) == 3, LONG)
         with comm.new_group(range(3)) as group:
             return total(comm), total(group)
 
-    tried = threading.Barrier(3)
     assert run_ranks(check, 3, backend) == [(6, 6)] * 3
 
 

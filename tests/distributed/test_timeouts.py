@@ -22,6 +22,7 @@ from tests.distributed.support import options
 
 # No constant elsewhere could match these by chance.
 ODD_DEFAULTS = {"tcp": timedelta(seconds=1234), "nccl": timedelta(seconds=567)}
+ON_2_GPUS = [pytest.mark.cuda, pytest.mark.gpus(2)]
 
 
 @pytest.fixture
@@ -74,6 +75,8 @@ def test_mpi_takes_its_default(mpi_workers):
     assert {worker.result() for worker in mpi_workers} == {timedelta(minutes=30)}
 
 
+# `fit` gives each of its workers a GPU of its own.
+@pytest.mark.parametrize("backend", ["tcp", pytest.param("nccl", marks=ON_2_GPUS)], indirect=True)
 @pytest.mark.parametrize("timeout", [None, 77])
 def test_fit_passes_its_timeout_through(backend, odd_defaults, monkeypatch, timeout):
     seen, prepare = [], Lifecycle._prepare

@@ -89,6 +89,11 @@ default_pool = MemoryPool()
 allocator = default_pool.malloc  # Tests replace it, as users do with `set_allocator`.
 
 
+def set_allocator(function=None):
+    global allocator
+    allocator = function or (lambda size: MemoryPointer(Memory(size), 0))
+
+
 def alloc(size):
     return allocator(size)
 

@@ -6,8 +6,10 @@ import os
 import pytest
 
 from tests.emulator import build, switch
+from tests.gpu.hardware import ON_HARDWARE
 
-ON_HARDWARE = os.environ.get("GBDIST_TEST_GPU") == "1"
+# A rehearsal of the GPU check counts as hardware, but has neither the real CuPy nor PyTorch.
+ON_REAL_GPU = ON_HARDWARE and switch.SETTINGS not in os.environ
 EMULATED_COUNT = 4
 
 
@@ -15,6 +17,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: uses GPUs, emulated or real (set by the fixture)")
     config.addinivalue_line("markers", "emulator: needs emulated GPUs (set by the fixture)")
     config.addinivalue_line("markers", "gpus(count, **settings): how many GPUs, of what kind")
+    config.addinivalue_line("markers", "may_share: with too few GPUs, ranks are processes on one")
+    config.addinivalue_line("markers", "nccl: belongs to the GPU check's stage of NCCL groups")
     if ON_HARDWARE:
         return
     switch.install()
@@ -29,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpus" in item.fixturenames:
             item.add_marker("cuda")
+        if item.nodeid.startswith("tests/distributed") or item.get_closest_marker("may_share"):
+            item.add_marker("nccl")
         machine = item.get_closest_marker("gpus")
         if "emulator" in item.fixturenames or (machine and machine.kwargs):
             item.add_marker("emulator")
@@ -53,9 +59,10 @@ def gpus(request):
     from gbdist import gpu
 
     gpu.require_devices([0])
-    if count and count > gpu.device_count():
+    present = gpu.device_count()
+    if count and count > present and not request.node.get_closest_marker("may_share"):
         pytest.skip(f"needs {count} real GPUs")
-    yield list(range(count or gpu.device_count()))
+    yield list(range(min(count or present, present)))
 
 
 @pytest.fixture

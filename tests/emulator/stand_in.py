@@ -315,6 +315,7 @@ NAMES = {
         "get_current_stream": get_current_stream,
         "nvrtc": nvrtc,
         "runtime": runtime,
+        "set_allocator": memory.set_allocator,
     },
 }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.emulator import build
 
 SETTINGS = "GBDIST_EMULATOR"
+SITE = Path(__file__).resolve().parent / "site"
 _STAND_INS = ("cupy", "cupy.cuda", "cupy.cuda.nccl")
 
 
@@ -17,10 +18,8 @@ def settings():
     return json.loads(os.environ[SETTINGS])
 
 
-@contextlib.contextmanager
-def emulated_gpus(count=2, *, capability=(8, 0), shared_memory=99 << 10, memory=2 << 30, sms=2):
-    """Make `count` emulated GPUs visible, and yield the `Machine` that they are in."""
-    assert SETTINGS not in os.environ, "emulated GPUs are already visible"
+def variables(count, *, capability=(8, 0), shared_memory=99 << 10, memory=2 << 30, sms=2):
+    """The environment in which a Python process starts with these GPUs."""
     chosen = {
         "count": count,
         "capability": capability,
@@ -28,19 +27,26 @@ def emulated_gpus(count=2, *, capability=(8, 0), shared_memory=99 << 10, memory=
         "memory": memory,
         "sms": sms,
     }
-    paths = [Path(__file__).parent / "site", build.ROOT, os.environ.get("PYTHONPATH")]
-    variables = {
+    return {
         SETTINGS: json.dumps(chosen),
-        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
         "GBDIST_CACHE_DIR": str(build.BUILD / "cache"),
     }
+
+
+@contextlib.contextmanager
+def emulated_gpus(count=2, **properties):
+    """Make `count` emulated GPUs visible, and yield the `Machine` that they are in."""
+    assert SETTINGS not in os.environ, "emulated GPUs are already visible"
+    changed = variables(count, **properties)
+    changed["PYTHONPATH"] += f"{os.pathsep}{build.ROOT}"
     from tests.emulator.machine import machine
 
     install()
     build.load_driver()
-    saved = {name: os.environ.get(name) for name in variables}
+    saved = {name: os.environ.get(name) for name in changed}
     real_cupy = _unimport_cupy()
-    os.environ.update(variables)
+    os.environ.update(changed)
     try:
         machine.start()
         yield machine

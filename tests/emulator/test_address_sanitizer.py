@@ -22,7 +22,13 @@ def sanitized(emulator):
 
 
 def test_training_and_prediction_stay_in_bounds(sanitized):
-    launched = run(sys.executable, "-m", "tests.gpu.workout", **sanitized).split()
+    code = """if True:
+        from tests.emulator.machine import machine
+        from tests.gpu import workout
+        workout.main()
+        print(*machine.counters.kernels)
+    """
+    launched = run(sys.executable, "-c", code, **sanitized).split()
     assert TRAINING | {"add_trees", "rank_queries", "fold_uint64", "repack"} <= set(launched)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from gbdist import gpu
-from tests.emulator.plugin import ON_HARDWARE
+from tests.emulator.plugin import ON_REAL_GPU
 
 # About half a second on a GPU, which is ample for the host to run ahead.
 _DELAY_CYCLES = 1_000_000_000
@@ -199,6 +199,6 @@ EMULATED = {
 
 
 def open_library(name):
-    if name in REAL and not ON_HARDWARE:
+    if name in REAL and not ON_REAL_GPU:
         pytest.skip(f"{name} needs a real GPU")
     return (REAL | EMULATED)[name]()

@@ -1,102 +1,312 @@
-"""`make gpu-check`, as far as it goes without a GPU."""
+"""The parts of the GPU check. `test_rehearsal.py` runs the whole command."""
 
+import ast
+import importlib.util
 import json
+import os
 import sys
 import time
+import zipfile
 
+import psutil
 import pytest
 
 from benchmarks import report
 from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import checks, record, stage
-from tests.checkout import ROOT
+from benchmarks.gpu_check import build, plan, record, runner
+from benchmarks.gpu_check.plan import Entry
+from benchmarks.gpu_check.stage import Outcome, OutOfTime, Stage, StageError, Unavailable
+from gbdist.gpu import features
+from tests.checkout import ROOT, run
+from tests.distributed.support import eventually
 
-RESULTS = """<testsuite>
-<testcase classname="a" name="good"/>
-<testcase classname="a" name="needs_two"><skipped/></testcase>
-<testcase classname="a" name="bad"><failure>assert 1 == 2</failure></testcase>
-<testcase classname="" name="b"><error>ModuleNotFoundError: No module named 'dask'</error>
-</testcase>
-<testcase classname="" name="c"><error>ModuleNotFoundError: No module named 'gbdist'</error>
-</testcase></testsuite>"""
+SETUP = {"rehearsal": False, "card": "A", "gpus": 1, "driver": "1", "versions": {}, "gpu_code": "a"}
+SLEEP = [sys.executable, "-c", "import time; time.sleep(100)"]
 
 
-def test_without_a_gpu_it_says_so_and_fails(tmp_path, capsys):
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "log"
+
+
+class Machine:
+    """Runs the command with stages that the test supplies, on a clock that only they advance."""
+
+    def __init__(self, monkeypatch, folder):
+        self.setup, self.now, self.folder = dict(SETUP), 0.0, folder
+        self._patch = monkeypatch
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(gpu_check.Piece, "set_up", lambda _: self._build())
+
+    def _build(self):
+        self.now += 50
+        return self.setup | {"commit": "abc"}
+
+    def use(self, stages):
+        """Each is a function of the Stage, under the name of a real stage."""
+        table = {name: plan.STAGES[name]._replace(function=name, arguments=()) for name in stages}
+        self._patch.setattr(plan, "STAGES", table)
+        self._patch.setattr(runner.pkgutil, "resolve_name", lambda n: stages[n.split(".")[-1]])
+
+    def taking(self, seconds):
+        def work(stage):
+            if self.now + seconds > stage._end:
+                self.now = stage._end
+                raise OutOfTime
+            self.now += seconds
+
+        return work
+
+    def check(self, *arguments):
+        status = gpu_check.main(["--output", str(self.folder), *map(str, arguments)])
+        return status, report.published(self.folder, "gpu")
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    return Machine(monkeypatch, tmp_path)
+
+
+def statuses(written):
+    return {name: stage["status"] for name, stage in written["stages"].items()}
+
+
+def test_without_a_gpu_it_says_so_and_fails(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(build, "prepare", lambda *_: None)
     assert gpu_check.main(["--output", str(tmp_path)]) == 1
-    assert "needs a GPU. No GPU is available" in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
+    error = capsys.readouterr().err
+    assert "needs a GPU" in error and "No GPU is available" in error
+    assert not list(tmp_path.glob("*.json"))
 
 
-@pytest.mark.gpus(1)
-def test_a_rehearsal_measures_but_writes_no_record(emulator, tmp_path, capsys, monkeypatch):
-    def call_here(self, function, *calls, **variables):
-        return [json.loads(json.dumps(function(**keywords))) for keywords in calls]
-
-    monkeypatch.setattr(stage.Stage, "call", call_here)
-    monkeypatch.setattr("benchmarks.gpu_check.fits._FEW_ROWS", 100)
-    monkeypatch.setattr("benchmarks.libraries.DEPTH", 3)
-    stages = ["tall", "scaling", "collectives", "kernels"]
-    assert gpu_check.main([*stages, "--output", str(tmp_path)]) == 0
-    output = capsys.readouterr().out
-    for words in ("speed_over_xgboost", "a wait on each", "needs_sync_true", "build_histograms"):
-        assert words in output
-    assert "no record was written" in output and not list(tmp_path.iterdir())
+def test_the_first_three_minutes_give_the_fit_and_a_timing():
+    first = dict(list(plan.STAGES.items())[:3])
+    assert list(first)[::2] == ["fit", "tall"]
+    assert sum(entry.seconds for entry in first.values()) <= 180
 
 
-def test_stages_add_up_to_a_record_until_the_code_changes(emulator, tmp_path, monkeypatch):
+@pytest.mark.parametrize("slowness", [0.3, 0.75, 2, 100])
+def test_pieces_take_at_most_eight_minutes_and_twenty_in_all(machine, slowness):
+    machine.use({n: machine.taking(slowness * entry.seconds) for n, entry in plan.STAGES.items()})
+    for _ in range(3):
+        start = machine.now
+        status, written = machine.check()
+        assert status == 0 and machine.now - start <= 480
+    assert machine.now == pytest.approx(written["seconds"], abs=1) and machine.now <= 1200
+    ran = [name for piece in written["pieces"] for name in piece["stages"]]
+    assert ran[:4] == list(plan.STAGES)[:4]
+    if slowness < 1:
+        assert statuses(written) == dict.fromkeys(plan.STAGES, "passed")
+    else:
+        assert set(statuses(written).values()) == {"cut short"}
+
+
+def test_a_slow_stage_gets_more_time_once_the_others_have_run(machine):
+    machine.use({"memcheck": machine.taking(100), "threads": machine.taking(1)})
+    assert statuses(machine.check()[1]) == {"memcheck": "cut short", "threads": "passed"}
+    assert statuses(machine.check()[1]) == {"memcheck": "passed", "threads": "passed"}
+
+
+def test_a_stage_may_use_the_time_that_earlier_ones_left(machine):
+    machine.use({"threads": machine.taking(1), "memcheck": machine.taking(100)})
+    assert set(statuses(machine.check()[1]).values()) == {"passed"}
+
+
+def test_a_carried_record_is_added_to_until_the_code_changes(machine, tmp_path, capsys):
     def crash(stage):
         raise OSError("broken")
 
-    stages = {
-        "tests": lambda _: stage.Outcome(tests={"passed": 3}),
-        "tall": lambda _: stage.Outcome(timings={"fit_s": 1}),
-        "wide": crash,
-    }
-    monkeypatch.setattr(gpu_check, "STAGES", stages)
-    monkeypatch.setattr(record, "is_emulated", lambda: False)
+    def lack(stage):
+        raise Unavailable("no such tool")
 
-    def run(*names):
-        status = gpu_check.main([*names, "--output", str(tmp_path), "--commit", "abc"])
-        return status, report.published(tmp_path, "gpu")
-
-    assert run("tests")[0] == 0
-    status, written = run("wide", "tall")
+    machine.use(
+        {
+            "tests": lambda stage: stage.outcome.tests.update(passed=3),
+            "tall": lambda stage: stage.outcome.timings.update(fit_s=1),
+            "wide": crash,
+            "memcheck": lack,
+        }
+    )
+    assert machine.check("tests", "memcheck")[0] == 0
+    carried = (tmp_path / "gpu.json").rename(tmp_path / "carried.json")
+    status, written = machine.check("--resume", carried)
     assert status == 1 and "broken" in written["stages"]["wide"]["problems"][0]
+    assert list(statuses(written).values()) == ["passed", "unavailable", "passed", "failed"]
     assert written["tests"] == {"passed": 3, "failed": 0, "skipped": 0}
     assert (written["timings"], written["commit"]) == ({"tall": {"fit_s": 1}}, "abc")
-    assert {"card", "driver", "versions"} <= set(written)
-    monkeypatch.setattr(record, "code_digest", lambda: "other")
-    assert list(run("tall")[1]["stages"]) == ["tall"]
+    machine.setup["gpu_code"] = "b"
+    assert list(machine.check("tall")[1]["stages"]) == ["tall"]
+    assert "differs in gpu_code" in capsys.readouterr().out
 
 
-def test_only_a_missing_optional_package_excuses_a_test(tmp_path):
-    (tmp_path / "results.xml").write_text(RESULTS)
-    outcome = checks.read_results(tmp_path / "results.xml")
-    assert outcome.tests == {"passed": 1, "failed": 2, "skipped": 2}
-    assert outcome.problems == ["a.bad", "c"] and "dask is not installed" in outcome.notes[0]
+def test_a_rehearsals_record_never_becomes_a_gpus(machine, tmp_path):
+    machine.use({"fit": machine.taking(1), "tall": machine.taking(1)})
+    machine.setup["rehearsal"] = True
+    assert machine.check("fit") == (0, {})
+    machine.setup["rehearsal"] = False
+    _, written = machine.check("tall", "--resume", tmp_path / "rehearsal.json")
+    assert list(written["stages"]) == ["tall"]
 
 
-@pytest.mark.parametrize("status", [0, 9])
-def test_the_sanitizers_verdict_decides_its_stage(tmp_path, monkeypatch, status):
+@pytest.mark.parametrize(
+    ("fails", "at_fault", "note"),
+    [
+        (lambda off, runs: "second" not in off, ["second"], "=first it fails too"),
+        (lambda off, runs: True, [], "=second it fails too"),
+        (lambda off, runs: runs == 0, [], "intermittent"),
+    ],
+    ids=["one mechanism", "none", "by chance"],
+)
+def test_a_failure_is_retried_with_each_mechanism_off(machine, monkeypatch, fails, at_fault, note):
+    def fit(stage):
+        settings.append(stage._variables.get("GBDIST_DISABLE", ""))
+        if fails(settings[-1], len(settings) - 1):
+            raise StageError("wrong")
+
+    settings = []
+    monkeypatch.setattr(features, "FEATURES", {"first": "", "second": ""})
+    machine.use({"fit": fit})
+    status, written = machine.check()
+    found = written["stages"]["fit"]
+    assert (status, found["status"], found["at_fault"]) == (1, "failed", at_fault)
+    assert settings[:3] == ["", "first", "second"] and note in " ".join(found["notes"])
+
+
+def test_the_deadline_kills_a_child_and_what_it_started(log):
+    with Stage(2, log) as stage, pytest.raises(OutOfTime):
+        stage.run(["sh", "-c", "sleep 100 & echo $!; wait"])
+    pid = int(stage.output())
+    eventually(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+
+
+def test_a_hang_is_a_fault_and_a_failed_rank_ends_its_peers(log, monkeypatch):
+    monkeypatch.setattr("benchmarks.gpu_check.stage._PEERS_GRACE", 0.1)
+    with Stage(50, log) as stage:
+        with pytest.raises(StageError, match="hung"):
+            stage.run(SLEEP, hang_after=0.1)
+        assert stage.run(SLEEP, ["false"]) == [-9, 1]
+
+
+def test_tests_go_on_where_they_were_cut_and_only_a_missing_package_excuses_one(
+    tmp_path, log, monkeypatch
+):
+    files = {
+        "pytest.ini": "[pytest]\naddopts = --import-mode=importlib\npythonpath = .",
+        "suite/test_a.py": "import an_absent_package\nhelper = 1",
+        "suite/test_b.py": "from suite.test_a import helper",
+        "suite/test_c.py": "from os import nothing",
+        "suite/test_d.py": f"""if True:
+            import os, pathlib, signal, time
+            def test_passes(): pass
+            def test_fails(): assert 1 == 2
+            def test_lacks_a_package(): import another_absent_package
+            def test_is_cut():
+                if not (stopped := pathlib.Path("{tmp_path}/stopped")).exists():
+                    stopped.touch()
+                    time.sleep(100)
+        """,
+    }
+    (tmp_path / "suite").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("PYTEST_ADDOPTS", f"{tmp_path / 'suite'} -c {tmp_path / 'pytest.ini'}")
+    entry, written = (
+        Entry("checks:run_pytest", 0, arguments=("", "", 1)),
+        {"stages": {}, "timings": {}},
+    )
+
+    def is_stuck():
+        journal = stage.folder / "results.jsonl"
+        return (tmp_path / "stopped").exists() and "lacks" in journal.read_text()
+
+    with monkeypatch.context() as patch:
+        stage = Stage(200, log)
+        patch.setattr(time, "sleep", lambda _, sleep=time.sleep: sleep(0.02) or expire())
+
+        def expire():
+            stage._end *= not is_stuck()
+
+        record.add(written, "tests", runner.run_stage(entry, stage))
+    assert stage.outcome.cut_short and stage.outcome.tests["passed"] == 1
+    outcome = runner.run_stage(entry, Stage(200, log, record.to_continue(written, "tests")))
+    assert (outcome.cut_short, outcome.finished_tests) == (False, [])
+    assert outcome.tests == {"passed": 2, "failed": 2, "skipped": 1}
+    assert outcome.failed_tests == ["suite/test_c.py", "suite/test_d.py::test_fails"]
+    assert outcome.skip_reasons == {
+        "whole files, since an_absent_package is not installed": 2,
+        "another_absent_package is not installed": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("exit 0", "passed"),
+        ("exit 9", "failed"),
+        ("sleep 100", "cut short"),
+        ("echo ========= Uninitialized __global__ memory read of size 4; sleep 100", "failed"),
+        ("echo ========= Error: Device not supported.; exit 9", "unavailable"),
+    ],
+)
+def test_the_sanitizers_verdict_decides_its_stage(tmp_path, log, monkeypatch, script, status):
     tool = tmp_path / "compute-sanitizer"
-    tool.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/arguments\nexit {status}\n')
+    tool.write_text(f"#!/bin/sh\n{script}\n")
     tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert bool(gpu_check.run_stage("racecheck").problems) == bool(status)
-    assert "--tool racecheck --error-exitcode 9" in (tmp_path / "arguments").read_text()
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    stage = Stage(2 if "sleep" in script else 100, log, Outcome())
+    assert runner.run_stage(plan.STAGES["initcheck"], stage).status == status
+    assert "--tool initcheck --error-exitcode 9" in log.read_text()
 
 
-def test_a_stage_that_hangs_is_stopped(monkeypatch):
-    monkeypatch.setattr(stage, "SECONDS", 0.2)
-    start = time.monotonic()
-    with stage.Stage() as running, pytest.raises(stage.StageError, match="stopped after"):
-        running.run([sys.executable, "-c", "import time; time.sleep(100)"])
-    assert time.monotonic() - start < 50
+def test_carried_wheels_reach_the_children(tmp_path, log, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "carried-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("carried.py", "print('found')")
+        wheel.writestr(
+            "carried-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: carried\nVersion: 1"
+        )
+        wheel.writestr("carried-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("carried-1.dist-info/RECORD", "")
+    monkeypatch.setattr(build, "_WHEELS", tmp_path / "unpacked")
+    monkeypatch.setattr(build, "_has_editable_install", lambda: True)
+    monkeypatch.setattr(os, "environ", os.environ | {"PYTHONPYCACHEPREFIX": ""})
+    for name in "path", "pycache_prefix", "dont_write_bytecode":
+        monkeypatch.setattr(sys, name, sys.path.copy() if name == "path" else getattr(sys, name))
+    with Stage(100, log) as stage:
+        build.prepare(stage, tmp_path)
+        assert stage.run([sys.executable, "-c", "import carried"]) == [0]
+        assert stage.output() == "found\n" and importlib.util.find_spec("carried")
+
+
+def test_the_check_does_not_import_the_emulator():
+    files = [*(ROOT / "benchmarks" / "gpu_check").glob("*.py"), ROOT / "tests/gpu/workout.py"]
+    for path in files:
+        nodes = ast.walk(ast.parse(path.read_text()))
+        imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+        assert not [node for node in imports if "emulator" in ast.unparse(node)], path
+    modules = ", ".join(".".join(path.relative_to(ROOT).with_suffix("").parts) for path in files)
+    loaded = run(sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)").split()
+    assert "tests.scenarios" in loaded and "tests.emulator" not in loaded
+
+
+def test_collecting_the_tests_for_a_real_gpu_loads_nothing_of_the_emulator():
+    script = """if True:
+        import json, sys, pytest
+        status = pytest.main(["--collect-only", "-qqq", "-m", "cuda"])
+        finders = [getattr(finder, "__module__", "") for finder in sys.meta_path]
+        print(json.dumps([status, finders, open("/proc/self/maps").read()]))
+    """
+    output = run(sys.executable, "-c", script, GBDIST_TEST_GPU=1)
+    status, finders, libraries = json.loads(output.splitlines()[-1])
+    assert status == 0, output
+    assert "emulator" not in " ".join(finders) and "/emulator/" not in libraries
 
 
 def test_the_docs_say_what_a_real_gpu_has_confirmed():
     written, page = report.published(report.RESULTS, "gpu"), ROOT / "docs" / "gpu-testing.md"
     text = " ".join(page.read_text().split())
+    assert not written.get("rehearsal")
     assert ("No real GPU has run" in text) == (not written)
     if written and written["gpu_code"] != record.code_digest():
         assert "The GPU code has changed since" in text
+    assert all(f"`{name}`" in text for name in plan.STAGES)

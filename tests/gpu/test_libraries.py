@@ -10,7 +10,7 @@ import pytest
 from gbdist import GBDistRegressor, gpu
 from gbdist.distributed import MemoryStore, init_process_group
 from gbdist.gpu import compiler
-from tests.emulator.plugin import ON_HARDWARE
+from tests.emulator.plugin import ON_REAL_GPU
 from tests.gpu.libraries import DELAY_SOURCE, EMULATED, REAL, open_library
 
 X = np.random.default_rng(0).standard_normal((300, 4), dtype=np.float32)
@@ -129,7 +129,7 @@ def test_a_dropped_result_is_not_reused_while_the_side_stream_reads_it(library, 
         gpu.Stream(other.device, timeout=60)  # Frees whatever is thought to be finished with.
         later = [comm.reduce_scatter(other) for _ in range(4)]
         comm.synchronize()
-        if not ON_HARDWARE:  # The emulator's allocator never reuses a block early.
+        if not ON_REAL_GPU:  # The emulator's allocator never reuses a block early.
             assert gpu.runtime.device_index_at(address) == 0
         np.testing.assert_array_equal(finish(), VALUES)
         del later
@@ -154,7 +154,7 @@ def test_allocating_leaves_the_callers_current_stream(gpus):
 
 @pytest.fixture
 def async_pool(gpus, monkeypatch):
-    if ON_HARDWARE:
+    if ON_REAL_GPU:
         import cupy
 
         pool, previous = cupy.cuda.MemoryAsyncPool(), cupy.cuda.get_allocator()
@@ -195,7 +195,7 @@ def test_the_extras_let_cupy_compile_a_raw_kernel():
     """CuPy refuses to compile without CUDA's headers. A toolkit on this machine must not count."""
     from cuda.pathfinder import locate_nvidia_header_directory
 
-    if not ON_HARDWARE:
+    if not ON_REAL_GPU:
         assert locate_nvidia_header_directory("cudart").found_via == "site-packages"
     for source in (SCALE_SOURCE, DELAY_SOURCE):
         assert compiler.compile_sources({"raw.cu": source}, ["--gpu-architecture=sm_90"]).cubin

@@ -3,14 +3,13 @@
 AddressSanitizer runs it under emulation, and compute-sanitizer on a GPU with `--thorough`.
 """
 
-import os
 import sys
+from functools import partial
 
 import numpy as np
 
 from gbdist.distributed import MemoryStore, NcclDeviceCommunicator
 from gbdist.gpu.runtime import load_cupy
-from tests.emulator.switch import SETTINGS
 from tests.gpu.arrays import foreign, to_host
 from tests.scenarios import OBJECTIVES, Scenario, mixtures
 
@@ -50,19 +49,16 @@ def use_the_communicators_kernels():
             np.testing.assert_array_equal(to_host(result), values[::-2])
 
 
-def main(thorough):
-    emulated = SETTINGS in os.environ
-    if not emulated:
-        load_cupy().cuda.set_allocator(None)  # Inside a pool's block, no access is out of bounds.
-    for scenario in BRIEF + (mixtures(len(OBJECTIVES)) if thorough else []):
-        train_and_predict(scenario)
-    train_on_a_device_array()
-    use_the_communicators_kernels()
-    if emulated:
-        from tests.emulator.machine import machine
-
-        print(*machine.counters.kernels)
+def main(thorough=False):
+    scenarios = BRIEF + (mixtures(len(OBJECTIVES)) if thorough else [])
+    steps = [partial(train_and_predict, scenario) for scenario in scenarios]
+    # Early, since a sanitizer may run out of time.
+    steps[1:1] = [train_on_a_device_array, use_the_communicators_kernels]
+    for number, step in enumerate(steps, 1):
+        step()
+        print(f"finished {number} of {len(steps)}", flush=True)
 
 
 if __name__ == "__main__":
+    load_cupy().cuda.set_allocator(None)  # Inside a pool's block, no access is out of bounds.
     main(thorough="--thorough" in sys.argv)

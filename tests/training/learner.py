@@ -12,6 +12,7 @@ from gbdist.numerics.links import apply_link
 from gbdist.training.boosting import boost
 from gbdist.training.group import Group
 from gbdist.training.params import Parameters
+from tests.gpu.hardware import gpu_of
 from tests.ranks import run_ranks
 
 
@@ -62,7 +63,7 @@ def fit(rows, evals=(), *, ranks=1, gpu=False, start=None, callbacks=(), observe
     parameters = Parameters(**{"n_estimators": 5, "max_depth": 3, "learning_rate": 0.3} | settings)
 
     def run(group):
-        with closing(open_backend(group.rank if gpu else None, 1, group.comm)) as backend:
+        with closing(open_backend(gpu_of(group.rank) if gpu else None, 1, group.comm)) as backend:
             shards = [each.shard(group) for each in evals]
             hooks = {"start": start, "callbacks": callbacks, "observers": observers}
             return boost(

@@ -194,6 +194,7 @@ def test_there_is_no_warning_when_there_was_nothing_left_to_learn():
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.may_share
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_two_gpus_finish_what_a_cpu_began(gpus, kind):
     rows, evals = problem(kind, 240, weighted=True), [problem(kind, 60, seed=1)]

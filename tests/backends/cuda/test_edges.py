@@ -45,8 +45,7 @@ def small_sample(monkeypatch):
     monkeypatch.setattr(binning, "SAMPLE_ROWS", 1100)
 
 
-@pytest.mark.gpus(3)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2, 3)])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("n_rows", "dtype"), [(700, np.float64), (5000, np.float32)])
 def test_edges_equal_the_hosts(small_sample, monkeypatch, ranks, weighted, n_rows, dtype):
@@ -107,8 +106,7 @@ def test_ranks_may_differ_in_type_and_in_where_their_rows_are(wide_on_host):
     assert_equals_host(X, 32, ranks=3, place=place)
 
 
-@pytest.mark.gpus(2)
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
 def test_the_bytes_read_back_do_not_grow_with_the_rows(monkeypatch, ranks):
     download, reads, totals = gpu.Stream.download, [], []
 

@@ -148,6 +148,7 @@ def test_refit(weights):
 
 
 @pytest.mark.gpus(3)
+@pytest.mark.may_share
 @pytest.mark.parametrize(
     "options",
     [
@@ -163,7 +164,7 @@ def test_ranks_with_uneven_and_empty_shards(options):
     assert any(rows.start == rows.stop for rows in shards)
 
     def grow(comm):
-        with cuda(comm.rank, comm) as backend:
+        with cuda(comm.device, comm) as backend:
             return train(backend, shard(setup, shards[comm.rank]), 2, comm, **sampling)
 
     results = run_ranks(grow, 3, "nccl")

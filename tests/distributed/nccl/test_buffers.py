@@ -22,8 +22,8 @@ VIEWS = {
     "reversed": lambda a: a[::-1, 1:, ::-1],
     "unaligned": lambda a: a.reshape(-1)[1:-2],
 }
-# A machine with one GPU runs these with one rank.
-on_three = pytest.mark.parametrize("size", [1, pytest.param(3, marks=pytest.mark.gpus(3))])
+THREE = pytest.param(3, marks=[pytest.mark.gpus(3), pytest.mark.may_share])
+on_three = pytest.mark.parametrize("size", [1, THREE])
 
 
 def values_of(rank, dtype, shape):
@@ -116,6 +116,7 @@ def test_a_large_bitwise_reduction_goes_in_pieces_whatever_each_ranks_alignment(
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.may_share
 def test_minimum_and_maximum_skip_nan(gpus):
     def work(comm):
         values = [np.nan, 1.0] if comm.rank else [2.0, np.nan]
@@ -125,6 +126,7 @@ def test_minimum_and_maximum_skip_nan(gpus):
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.may_share
 def test_a_collective_follows_the_producer_and_is_complete_on_return(gpus):
     def work(comm):
         buffer = foreign(np.zeros(8, np.int32), comm.device)

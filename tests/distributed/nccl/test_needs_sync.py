@@ -15,6 +15,7 @@ from gbdist.distributed import (
     init_process_group,
 )
 from tests.distributed.nccl.support import alternating_operations, increment, load_increment
+from tests.gpu.hardware import gpu_of
 from tests.ranks import rank_outcomes, run_ranks
 
 unsafe_on_purpose = pytest.mark.filterwarnings("ignore:.*needs_sync=False")
@@ -103,12 +104,15 @@ def test_needs_sync_has_no_default():
 
 @unsafe_on_purpose
 @pytest.mark.gpus(2)
+@pytest.mark.may_share
 def test_ranks_must_agree_on_needs_sync(gpus):
     store = MemoryStore()
 
     def join(rank):
         with pytest.raises(DistributedError, match="disagree on needs_sync: rank 0 has False"):
-            NcclDeviceCommunicator(rank, needs_sync=rank == 1, rank=rank, world_size=2, store=store)
+            NcclDeviceCommunicator(
+                gpu_of(rank), needs_sync=rank == 1, rank=rank, world_size=2, store=store
+            )
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(join, range(2)))

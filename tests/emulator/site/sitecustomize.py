@@ -1,5 +1,11 @@
-"""Gives a process that is started under `emulated_gpus` the same GPUs as its parent."""
+"""Gives a Python process the emulated GPUs that its environment describes."""
 
+import sys
+from pathlib import Path
+
+# Only for this import: the process must find the checkout by its own means, as it would on a GPU.
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 from tests.emulator.switch import inherit
 
+del sys.path[0]
 inherit()
