@@ -134,7 +134,8 @@ def _received_mb() -> float:
     total = 0
     for path in Path("/proc/self/fd").iterdir():
         if path.is_socket():
-            with socket.socket(fileno=os.dup(int(path.name))) as link:
+            # Another thread may close it meanwhile.
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(path.name))) as link:
                 if link.family in (socket.AF_INET, socket.AF_INET6):
                     info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, bytes_received.size)
                     total += bytes_received.unpack(info)[0]
