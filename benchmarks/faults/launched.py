@@ -96,7 +96,7 @@ def worker_processes() -> list[psutil.Process]:
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if "launch.processes.worker" in " ".join(child.cmdline()):
+            if "engines.processes.worker" in " ".join(child.cmdline()):
                 found.append((child.create_time(), child.pid, child))
     return [child for *_, child in sorted(found)]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from gbdist.data.columns import Rows
 from gbdist.data.device import is_on_device, wait_until_written
@@ -13,7 +13,7 @@ from gbdist.data.vectors import read_margins, read_vector
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Consecutive rows of a data set."""
+    """Consecutive rows of a data set. Each field is array-like, and holds the user's values."""
 
     X: Any
     y: Any
@@ -46,32 +46,38 @@ class Part:
         return replace(self, **{name: v[rows] for name, v in fields.items() if v is not None})
 
 
+PartT = TypeVar("PartT")
+ResultT = TypeVar("ResultT")
+
+
 @dataclass(frozen=True, eq=False)
-class Shard:
+class Shard(Generic[PartT]):
     """A rank's parts, of which there may be none, of the training set and of each eval set."""
 
-    train: tuple[Part, ...]
-    evals: tuple[tuple[Part, ...], ...] = ()
+    train: tuple[PartT, ...]
+    evals: tuple[tuple[PartT, ...], ...] = ()
 
-    def read(self, categorical: Categorical) -> "Shard":
-        return self.map(lambda part: part.read(categorical))
-
-    def cut(self, rank: int, size: int) -> "Shard":
-        """One of `size` even, contiguous shares of a whole data set that has been read."""
-
-        def share(part: Part) -> Part:
-            n_rows = part.X.n_rows
-            return part[n_rows * rank // size : n_rows * (rank + 1) // size]
-
-        return self if size == 1 else self.map(share)
-
-    def map(self, function: Callable[[Part], Part]) -> "Shard":
+    def map(self, function: Callable[[PartT], ResultT]) -> "Shard[ResultT]":
         """Apply `function` to every part. An error in an eval set says which one it is."""
         train, evals = tuple(map(function, self.train)), []
         for index, parts in enumerate(self.evals):
             with naming_eval_set(index):
                 evals.append(tuple(map(function, parts)))
         return Shard(train, tuple(evals))
+
+
+def read_shard(shard: Shard[Part], categorical: Categorical) -> Shard[Part]:
+    return shard.map(lambda part: part.read(categorical))
+
+
+def cut_shard(whole: Shard[Part], rank: int, size: int) -> Shard[Part]:
+    """One of `size` even, contiguous shares of a whole data set that has been read."""
+
+    def share(part: Part) -> Part:
+        n_rows = part.X.n_rows
+        return part[n_rows * rank // size : n_rows * (rank + 1) // size]
+
+    return whole if size == 1 else whole.map(share)
 
 
 @contextmanager

@@ -4,6 +4,5 @@ from gbdist.engines.cores import thread_count
 from gbdist.engines.entry import fit
 from gbdist.engines.lazy import is_lazy, map_rows
 from gbdist.engines.placement import prediction_device
-from gbdist.engines.settings import Settings
 
-__all__ = ["Settings", "fit", "is_lazy", "map_rows", "prediction_device", "thread_count"]
+__all__ = ["fit", "is_lazy", "map_rows", "prediction_device", "thread_count"]

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from gbdist.engines.settings import check_n_jobs
+from gbdist.training import parameter_checks
 from gbdist.training.group import Group
 
 # No machine gains from more, and a typing error must not exhaust the system's threads.
@@ -51,8 +51,7 @@ class Allowance:
 
 def thread_count(n_jobs: int | None, n_workers: int = 1) -> int:
     """The threads for each of `n_workers` that divide this process's allowance among them."""
-    check_n_jobs(n_jobs)
-    if n_jobs is not None and n_jobs > 0:
+    if n_jobs is not None and parameter_checks.n_jobs("n_jobs", n_jobs) > 0:
         return apply_n_jobs(n_jobs, 1)
     allowance = Allowance.here()
     return apply_n_jobs(n_jobs, allowance.share([allowance] * n_workers))

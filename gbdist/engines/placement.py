@@ -7,7 +7,8 @@ from gbdist import gpu
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.distributed import Communicator
 from gbdist.engines.cost_model import TYPICAL, Workload, best_worker_count
-from gbdist.engines.settings import Settings, named_gpus
+from gbdist.training.parameter_checks import named_gpus
+from gbdist.training.params import RunConfig
 
 Devices = tuple[int | None, ...]
 
@@ -15,15 +16,15 @@ _USABLE_SHARE = 0.8  # Of a GPU's memory; the rest is for histograms, NCCL and t
 _ROWS_WORTH_A_GPU = 100_000  # Fewer are predicted on the CPU before they would have been uploaded.
 
 
-def place_workers(settings: Settings, X: Any, work: Workload) -> Devices:
+def place_workers(config: RunConfig, X: Any, work: Workload) -> Devices:
     """The device of each worker on this machine."""
-    count = None if settings.n_workers is None else int(settings.n_workers)
-    if gpus := named_gpus(settings.device):
+    count = None if config.n_workers is None else int(config.n_workers)
+    if gpus := named_gpus(config.device):
         gpu.require_devices(gpus)
         return gpus
-    if settings.device == "cuda":
+    if config.device == "cuda":
         gpu.require_devices(range(count or 1))
-    visible = 0 if settings.device == "cpu" else gpu.device_count()
+    visible = 0 if config.device == "cpu" else gpu.device_count()
     if visible < (count or 1):
         return (None,) * (count or 1)
     home = _home_of(X)
@@ -33,23 +34,21 @@ def place_workers(settings: Settings, X: Any, work: Workload) -> Devices:
     return tuple(((home or 0) + offset) % visible for offset in range(count))
 
 
-def device_in(comm: Communicator, settings: Settings) -> int | None:
+def device_in(comm: Communicator, config: RunConfig) -> int | None:
     """The device of a rank that the user started: its communicator's."""
-    if settings.n_workers not in (None, comm.world_size):
+    if config.n_workers not in (None, comm.world_size):
         raise ValueError(
-            f"n_workers={settings.n_workers} contradicts comm, which has {comm.world_size} ranks. "
+            f"n_workers={config.n_workers} contradicts comm, which has {comm.world_size} ranks. "
             "Leave n_workers out when you pass comm."
         )
     if comm.device is None:
-        agrees = settings.device in ("auto", "cpu")
+        agrees = config.device in ("auto", "cpu")
     else:
-        agrees = settings.device in ("auto", "cuda") or named_gpus(settings.device) == (
-            comm.device,
-        )
+        agrees = config.device in ("auto", "cuda") or named_gpus(config.device) == (comm.device,)
     if not agrees:
         where = "the CPU" if comm.device is None else f"cuda:{comm.device}"
         raise ValueError(
-            f"device={settings.device!r} contradicts comm: this {comm.backend!r} communicator "
+            f"device={config.device!r} contradicts comm: this {comm.backend!r} communicator "
             f"trains on {where}. Leave device out; for GPUs, use init_process_group('nccl', ...)."
         )
     return comm.device

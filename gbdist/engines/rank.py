@@ -2,56 +2,36 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 
+from gbdist.data.shard import Shard
 from gbdist.distributed import Communicator, DistributedError, init_process_group_async
 from gbdist.distributed.network import LOOPBACK, make_token
 from gbdist.distributed.stores import Store
-from gbdist.distributed.timeouts import SLICE, Timeout
+from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.failures import Failure, Outcome
 from gbdist.engines.relay import Notice, relaying_warnings
-from gbdist.model.model import Model
-from gbdist.training.checkpoint.checkpointer import Entry, Keeper
-from gbdist.training.checkpoint.file import Checkpoint
-from gbdist.training.progress import Observer, Progress
-from gbdist.training.worker import Job, Prepared, Shard, fit_rank
+from gbdist.training.checkpoint.journal import JournalEntry
+from gbdist.training.context import WorkerContext
+from gbdist.training.group import Group
+from gbdist.training.params import RunConfig, TrainParams
+from gbdist.training.worker import train_worker
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What all ranks of a fit are told alike."""
-
-    job: Job
-    timeout: Timeout
-    checkpoint_dir: str | None
-    checkpoint_every: int
-    max_restarts: int
-
-    def pickled(self) -> bytes:
-        try:
-            return cloudpickle.dumps(self)
-        except Exception as error:
-            raise TypeError(
-                f"The fit can't be sent to other processes: {error}. Each worker gets a copy of "
-                "callbacks, objective and eval_metric, so they must not hold locks, open files or "
-                "connections. Open those inside the function, or use launcher='threads'."
-            ) from error
-
-
-@dataclass(frozen=True)
-class Seat:
-    """One rank's place in one attempt."""
-
-    rank: int
-    world_size: int
-    device: int | None
-    n_threads: int
-    kept: Checkpoint | None = None  # For rank 0, the rounds of the attempts before.
+def pickle_fit(params: TrainParams, config: RunConfig) -> bytes:
+    try:
+        return cloudpickle.dumps((params, config))
+    except Exception as error:
+        raise TypeError(
+            f"The fit can't be sent to other processes: {error}. Each worker gets a copy of "
+            "callbacks, objective and eval_metric, so they must not hold locks, open files or "
+            "connections. Open those inside the function, or use launcher='threads'."
+        ) from error
 
 
 def local_network() -> dict[str, Any]:
@@ -59,59 +39,43 @@ def local_network() -> dict[str, Any]:
     return {"token": make_token(), "bind_address": LOOPBACK, "advertise_address": LOOPBACK}
 
 
-def train(
-    plan: Plan,
-    seat: Seat,
-    shard: Shard,
-    comm: Communicator | None,
-    report: Callable[[Entry], None] | None = None,
-    observers: Sequence[Observer] = (),
-) -> Model:
-    keeper = Keeper(plan.job, plan.checkpoint_dir, plan.checkpoint_every, seat.kept, report)
-
-    def resume(prepared: Prepared) -> tuple[Progress | None, Sequence[Observer]]:
-        start, keeping = keeper.resume(prepared)
-        return start, [*keeping, *observers]
-
-    model = fit_rank(
-        plan.job, shard, comm, seat.device, seat.n_threads, resume=resume, timeout=plan.timeout
-    )
-    keeper.finish(model)
-    return model
-
-
 class Rank:
     """`run` blocks a thread that has no event loop, and any other thread may `stop` it."""
 
     def __init__(
         self,
-        plan: Plan,
-        seat: Seat,
+        params: TrainParams,
+        config: RunConfig,
+        context: WorkerContext,
         warn: Callable[[Notice], None],
-        keep: Callable[[Entry], None] | None = None,
+        keep: Callable[[JournalEntry], None] | None = None,
     ) -> None:
         """`warn` takes the rank's warnings, and `keep` its rounds if a restart could use them."""
-        self._plan = plan
-        self._seat = seat
+        self._params = params
+        self._config = config
+        self._context = context
         self._warn = warn
-        self._keep = keep if plan.max_restarts else None
+        self._keep = keep if config.max_restarts else None
         self._lock = threading.Lock()
         self._comm: Communicator | None = None
         self._stopped: str | None = None
 
     def run(self, shard: Shard, store: Store, *, needs_sync: bool, **network: Any) -> Outcome:
         """Rank 0's model, None on the other ranks, or a failure. Never raises."""
-        plan, seat = self._plan, self._seat
+        context = self._context
         try:
             with relaying_warnings(self._warn):
-                if seat.world_size > 1:
+                if context.world_size > 1:
                     asyncio.run(self._join(store, needs_sync, network))
                 with self._comm or nullcontext():
                     self._check_stop()
-                    model = train(plan, seat, shard, self._comm, self._keep, [self._check_stop])
+                    joined = replace(context, group=Group(self._comm))
+                    model = train_worker(
+                        self._params, self._config, joined, shard, self._keep, [self._check_stop]
+                    )
         except BaseException as error:
-            return Failure.here(seat.rank, error)
-        return model if seat.rank == 0 else None
+            return Failure.here(context.rank, error)
+        return model if context.rank == 0 else None
 
     def stop(self, reason: str) -> None:
         with self._lock:
@@ -125,15 +89,17 @@ class Rank:
 
     async def _join(self, store: Store, needs_sync: bool, network: dict[str, Any]) -> None:
         """Initialize by the awaitable form, as that is the one that can be cancelled."""
-        seat = self._seat
-        on_gpu = {} if seat.device is None else {"device": seat.device, "needs_sync": needs_sync}
+        context = self._context
+        on_gpu = (
+            {} if context.device is None else {"device": context.device, "needs_sync": needs_sync}
+        )
         joining = asyncio.ensure_future(
             init_process_group_async(
                 "nccl" if on_gpu else "tcp",
-                rank=seat.rank,
-                world_size=seat.world_size,
+                rank=context.rank,
+                world_size=context.world_size,
                 store=store,
-                timeout=self._plan.timeout,
+                timeout=self._config.timeout,
                 **on_gpu | network,
             )
         )

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from gbdist.data.shard import Shard, cut_shard
 from gbdist.distributed import MemoryStore
 from gbdist.distributed.errors import describe_exception
 from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.failures import Outcomes, WorkerLost
-from gbdist.engines.rank import Plan, Rank, Seat, local_network
+from gbdist.engines.rank import Rank, local_network
 from gbdist.engines.relay import Notice, Repeater
 from gbdist.model.model import Model
-from gbdist.training.worker import Shard
+from gbdist.training.context import WorkerContext
+from gbdist.training.params import RunConfig, TrainParams
 
 # This process holds a communicator for each GPU. NCCL's kernels block, and launching one of our
 # own behind one can hold a driver lock that another rank needs to launch its half. So every rank
@@ -26,10 +28,12 @@ NEEDS_SYNC = True
 _UNWIND = 0.6
 
 
-def fit(plan: Plan, seats: Sequence[Seat], shard: Shard) -> Model:
+def fit(
+    params: TrainParams, config: RunConfig, contexts: Sequence[WorkerContext], shard: Shard
+) -> Model:
     """`shard` is the whole data set, already read."""
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    ranks = [Rank(plan, seat, messages.put) for seat in seats]
+    ranks = [Rank(params, config, context, messages.put) for context in contexts]
     store, network = MemoryStore(), local_network()
 
     def work(rank: int, rows: Shard) -> None:
@@ -38,12 +42,12 @@ def fit(plan: Plan, seats: Sequence[Seat], shard: Shard) -> Model:
 
     threads = []
     try:
-        for rank in range(len(seats)):
-            arguments = rank, shard.cut(rank, len(seats))
+        for rank in range(len(contexts)):
+            arguments = rank, cut_shard(shard, rank, len(contexts))
             name = f"gbdist-worker-{rank}"
             threads.append(threading.Thread(target=work, args=arguments, name=name, daemon=True))
             threads[-1].start()
-        return _collect(messages, len(seats))
+        return _collect(messages, len(contexts))
     except BaseException as error:
         for each in ranks:
             each.stop(describe_exception(error))

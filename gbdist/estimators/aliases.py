@@ -6,11 +6,9 @@ import inspect
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar, cast
 
+from gbdist.training.parameter_checks import ParameterError
+
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-class ParameterError(ValueError, TypeError):
-    """A parameter is unknown or invalid. Like scikit-learn's own, it is both kinds of error."""
 
 
 def _by_alias(table: dict[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What the three estimators share: their parameters, the fit, and the use of its model."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import partial
@@ -21,58 +21,24 @@ from gbdist.data.matrix import Matrix
 from gbdist.data.shard import Part, Shard
 from gbdist.data.vectors import check_margins, read_margins
 from gbdist.distributed import Communicator
-from gbdist.distributed.timeouts import Timeout
 from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
 from gbdist.estimators.eval_sets import eval_parts
-from gbdist.estimators.parameter_checks import make_job
+from gbdist.estimators.fit_parameters import make_run_config, make_train_params
 from gbdist.model import file, inspection
 from gbdist.model.model import History, Model, Task
 from gbdist.numerics.links import apply_link
 from gbdist.training.agreement import shared_errors
 from gbdist.training.group import Group
-from gbdist.training.progress import Callback
-
-_SETTINGS = tuple(field.name for field in fields(engines.Settings))
+from gbdist.training.params import CommonParams, RunConfig
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class GBDistEstimator(BaseEstimator):
-    """The base of the estimators. It is a dataclass so that each parameter is declared once."""
+class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
+    """The base of the estimators. It inherits its parameters from their declarations."""
 
     _task: ClassVar[Task]
 
     objective: str | Callable[..., Any]
-    n_estimators: int = 100
-    learning_rate: float = 0.1
-    random_state: int | np.random.RandomState | np.random.Generator | None = 0
-    warm_start: bool = False
-    max_depth: int | None = 6
-    max_leaves: int | None = None
-    max_bin: int = 256
-    min_child_weight: float = 1.0
-    min_samples_leaf: int = 1
-    reg_lambda: float = 1.0
-    reg_alpha: float = 0.0
-    gamma: float = 0.0
-    subsample: float = 1.0
-    colsample_bytree: float = 1.0
-    colsample_bynode: float = 1.0
-    categorical_features: Any = "from_dtype"
-    monotone_constraints: Any = None
-    interaction_constraints: Any = None
-    eval_metric: Any = None
-    early_stopping_rounds: int | None = None
-    validation_fraction: float | None = None
-    callbacks: Sequence[Callback] | None = None
-    verbose: bool | None = None
-    device: str | Sequence[str] = "auto"
-    n_workers: int | None = None
-    launcher: Literal["threads", "processes"] = "threads"
-    n_jobs: int | None = None
-    timeout: Timeout = None
-    checkpoint_dir: str | os.PathLike[str] | None = None
-    checkpoint_every: int = 10
-    max_restarts: int = 0
 
     if TYPE_CHECKING:
 
@@ -154,10 +120,10 @@ class GBDistEstimator(BaseEstimator):
         with shared_errors(Group(comm)):
             # By field, since the constructor of a user's subclass may take other parameters.
             given = {field.name: getattr(self, field.name) for field in fields(self)}
-            job = make_job(self._task, given, vars(self).get("model_"))
-            settings = engines.Settings(**{name: given[name] for name in _SETTINGS})
+            params = make_train_params(self._task, given, vars(self).get("model_"))
+            config = make_run_config(given)
             shard = Shard((train,), eval_parts(*evals))
-        model = engines.fit(job, shard, settings, comm)
+        model = engines.fit(params, config, shard, comm)
         return self._keep_later(model) if isawaitable(model) else self._keep(model)
 
     def _keep(self, model: Model) -> Self:

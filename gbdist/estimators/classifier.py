@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -11,19 +11,18 @@ from gbdist.backends.protocol import Floats
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import published
 from gbdist.numerics.links import apply_link
+from gbdist.training.params import ClassificationParams
 
 
 @published
 @dataclass(kw_only=True, eq=False, repr=False)
-class GBDistClassifier(ClassifierMixin, GBDistEstimator):
+class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
     """Gradient-boosted trees for classification, the same on any device and number of workers.
 
     Parameters
     ----------
     objective : "log_loss" or callable, default="log_loss"
         A callable is ``f(y, raw_score) -> (gradient, hessian)``, where y indexes `classes_`.
-    class_weight : dict or "balanced", optional
-        A factor on the weight of each class's rows. "balanced" makes all classes weigh the same.
     <parameters>
 
     Attributes
@@ -42,7 +41,6 @@ class GBDistClassifier(ClassifierMixin, GBDistEstimator):
     _task = "classification"
 
     objective: str | Callable[..., Any] = "log_loss"
-    class_weight: dict[Any, float] | Literal["balanced"] | None = None
 
     @property
     def classes_(self) -> np.ndarray:

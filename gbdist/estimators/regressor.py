@@ -1,6 +1,6 @@
 """The estimator for quantities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ from sklearn.metrics import d2_pinball_score
 
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import published
+from gbdist.training.params import RegressionParams
 
 
 @published
 @dataclass(kw_only=True, eq=False, repr=False)
-class GBDistRegressor(RegressorMixin, GBDistEstimator):
+class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
     """Gradient-boosted trees for regression, the same on any device and number of workers.
 
     Parameters
@@ -22,12 +23,6 @@ class GBDistRegressor(RegressorMixin, GBDistEstimator):
     objective : str or callable, default="squared_error"
         "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie",
         or ``f(y, raw_score) -> (gradient, hessian)``.
-    quantile : float or list of float, default=0.5
-        For "quantile". An ascending list gives a column for each, and they never cross.
-    tweedie_power : float, default=1.5
-        For "tweedie"; between 1 and 2.
-    huber_delta : float, default=1
-        For "huber": the residual, in the unit of y, at which the loss turns linear.
     <parameters>
 
     Attributes
@@ -44,9 +39,6 @@ class GBDistRegressor(RegressorMixin, GBDistEstimator):
     _task = "regression"
 
     objective: str | Callable[..., Any] = "squared_error"
-    quantile: float | Sequence[float] = 0.5
-    tweedie_power: float = 1.5
-    huber_delta: float = 1.0
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Score the predictions: 1 is perfect, and 0 is as good as the best constant.

@@ -6,73 +6,72 @@ import numpy as np
 
 from gbdist._alerts import warn
 from gbdist.backends.protocol import Backend
-from gbdist.data.dataset import Dataset
-from gbdist.data.schema import Schema
+from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
 from gbdist.training.booster import Booster
 from gbdist.training.diagnosis import why_nothing_was_learnt
 from gbdist.training.group import Group
-from gbdist.training.metrics.evaluation import Validation
-from gbdist.training.objectives.base import Objective, base_score, objective_of
-from gbdist.training.params import Parameters
-from gbdist.training.progress import Callback, Observer, Progress, RoundState
+from gbdist.training.metrics.evaluation import Evaluation
+from gbdist.training.objectives.base import Objective
+from gbdist.training.params import TrainParams
+from gbdist.training.prepare.datasets import TrainingData
+from gbdist.training.progress import BoostingState, Callback, Observer, RoundState
 from gbdist.training.tree.forest_builder import ForestBuilder
 from gbdist.training.weights import Weights
 
 
 def boost(
-    parameters: Parameters,
-    schema: Schema,
-    train: Dataset,
-    evals: Sequence[Dataset],
+    params: TrainParams,
+    data: TrainingData,
     group: Group,
     backend: Backend,
-    *,
-    start: Progress | None = None,
+    start: BoostingState | None = None,
     callbacks: Sequence[Callback] = (),
     observers: Sequence[Observer] = (),
-) -> Progress:
+) -> BoostingState:
     """Train on all ranks' rows until there are `n_estimators` rounds or the fit is stopped.
 
-    Every rank returns the same progress. Going on from a `start` that any group reached on the same
+    Every rank returns the same state. Going on from a `start` that any group reached on the same
     rows gives what an unbroken fit would.
     """
-    objective = objective_of(parameters, ranking=train.queries is not None)
-    weights = Weights.of(train, group)
+    objective, targets = data.objective, data.train.targets
+    weights = Weights.of(targets, group)
     if start is None:
-        start = _beginning(objective, train, weights, group)
-    validation = Validation(parameters, objective, evals, start, group, backend)
-    booster = Booster(parameters, objective, schema, train, weights, start.forest, group, backend)
+        start = _beginning(objective, targets, weights, group)
+    evaluation = Evaluation(params, objective, data.evals, start, group, backend)
+    booster = Booster(params, data, weights, start.forest, group, backend)
     builder = ForestBuilder(start.forest, booster.columns, group)
     any_callbacks = group.any(bool(callbacks))
     stopped = start.stopped
 
-    def progress(since: int = 0) -> Progress:
-        forest, history = builder.forest(since), validation.history(since)
-        return Progress(forest, objective.link, history, validation.best_iteration, stopped)
+    def state_so_far(since: int = 0) -> BoostingState:
+        forest, history = builder.forest(since), evaluation.history(since)
+        return BoostingState(forest, objective.link, history, evaluation.best_iteration, stopped)
 
-    for iteration in range(start.forest.n_rounds, parameters.n_estimators):
-        if stopped or validation.has_stopped:
+    for iteration in range(start.forest.n_rounds, params.n_estimators):
+        if stopped or evaluation.has_stopped:
             break
         builder.add_round(booster.grow_round(iteration))
-        metrics = validation.add_round(builder.last_round()) if evals else {}
+        metrics = evaluation.add_round(builder.last_round()) if data.evals else {}
         state = RoundState(iteration, group.rank, metrics)
         if any_callbacks:
             wishes = [bool(callback(state)) for callback in callbacks]
             stopped = group.any(any(wishes))
         for observer in observers:
-            observer(state, progress)
+            observer(state, state_so_far)
 
-    result = progress()
-    validation.warn_if_blind()
-    if reason := why_nothing_was_learnt(result.forest, parameters, train, booster.columns, group):
+    result = state_so_far()
+    evaluation.warn_if_blind()
+    if reason := why_nothing_was_learnt(result.forest, params, data, booster.columns, group):
         warn(f"The model learnt nothing from X: {reason}")
     return result
 
 
-def _beginning(objective: Objective, train: Dataset, weights: Weights, group: Group) -> Progress:
-    if train.margins is None and train.queries is None:
-        score = base_score(objective, train.labels, weights, group)
+def _beginning(
+    objective: Objective, targets: Targets, weights: Weights, group: Group
+) -> BoostingState:
+    if targets.margins is None:
+        score = objective.base_score(targets, weights, group)
     else:
         score = np.zeros(objective.n_outputs)
-    return Progress(Forest.empty(score), objective.link, {}, None)
+    return BoostingState(Forest.empty(score), objective.link, {}, None)

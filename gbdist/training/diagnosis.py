@@ -4,86 +4,89 @@ import math
 
 import numpy as np
 
-from gbdist.data.dataset import Dataset
 from gbdist.model.forest import Forest
 from gbdist.training.binning.columns import Columns
 from gbdist.training.group import Group
-from gbdist.training.objectives.base import objective_of
-from gbdist.training.params import Parameters
+from gbdist.training.objectives.base import Objective
+from gbdist.training.params import TrainParams
+from gbdist.training.prepare.datasets import TrainingData
 
 # Trees that together take less of their Newton steps than this have changed nothing.
 _NEGLIGIBLE = 1e-3
 
 
 def why_nothing_was_learnt(
-    forest: Forest, parameters: Parameters, train: Dataset, columns: Columns, group: Group
+    forest: Forest, params: TrainParams, data: TrainingData, columns: Columns, group: Group
 ) -> str | None:
     """None if the forest did learn, or if the labels held nothing to learn. All ranks call it."""
+    objective, train = data.objective, data.train.targets
     roots = forest.nodes.take(forest.tree_starts[:-1])
     if len(roots) == 0:
         return None
     cover = float(roots["cover"].max())
     if (roots["left"] >= 0).any():
-        return _why_steps_vanish(parameters, forest, cover)
+        return _why_steps_vanish(params, objective, forest, cover)
     extremes = np.array([-train.labels.min(initial=math.inf), train.labels.max(initial=-math.inf)])
     negated_least, greatest = group.allreduce(extremes, "max")
     if -negated_least == greatest:
         return None
     if len(columns.usable_features) == 0:
         return "no feature has two values among the training rows. Check X."
-    return _why_no_split(parameters, train, cover / objective_of(parameters).child_weight)
+    return _why_no_split(params, data, cover / objective.child_weight)
 
 
-def _why_steps_vanish(parameters: Parameters, forest: Forest, cover: float) -> str | None:
-    if parameters.learning_rate * parameters.n_estimators < _NEGLIGIBLE:
+def _why_steps_vanish(
+    params: TrainParams, objective: Objective, forest: Forest, cover: float
+) -> str | None:
+    if params.learning_rate * params.n_estimators < _NEGLIGIBLE:
         return (
-            f"learning_rate={parameters.learning_rate} is too small to move it in "
-            f"{parameters.n_estimators} rounds. Raise learning_rate."
+            f"learning_rate={params.learning_rate} is too small to move it in "
+            f"{params.n_estimators} rounds. Raise learning_rate."
         )
-    refitted = bool(objective_of(parameters).locators)
+    refitted = bool(objective.refitters)
     if refitted and not forest.nodes["value"].any():
         return (
-            f"under objective={parameters.objective!r} every leaf's quantile of y is the same, as "
+            f"under objective={params.objective!r} every leaf's quantile of y is the same, as "
             "when most labels are equal. For a mean, use 'squared_error' or 'tweedie'."
         )
-    if not refitted and cover < _NEGLIGIBLE * parameters.reg_lambda:
+    if not refitted and cover < _NEGLIGIBLE * params.reg_lambda:
         return (
-            f"reg_lambda={parameters.reg_lambda} dwarfs the rows' total hessian of {cover:.3g}, "
+            f"reg_lambda={params.reg_lambda} dwarfs the rows' total hessian of {cover:.3g}, "
             "so every leaf is near 0. Lower reg_lambda, or scale sample_weight up."
         )
     return None
 
 
-def _why_no_split(parameters: Parameters, train: Dataset, cover: float) -> str:
-    sampled = train.total_rows * parameters.subsample
-    if sampled < 2 and parameters.subsample < 1:
+def _why_no_split(params: TrainParams, data: TrainingData, cover: float) -> str:
+    train = data.train.targets
+    sampled = train.total_rows * params.subsample
+    if sampled < 2 and params.subsample < 1:
         return (
-            f"subsample={parameters.subsample} leaves a tree about {sampled:.2g} of the "
+            f"subsample={params.subsample} leaves a tree about {sampled:.2g} of the "
             f"{train.total_rows} rows. Raise subsample."
         )
-    if sampled < 2 * parameters.min_samples_leaf:
+    if sampled < 2 * params.min_samples_leaf:
         return (
-            f"a split needs min_samples_leaf={parameters.min_samples_leaf} rows on each side, and "
+            f"a split needs min_samples_leaf={params.min_samples_leaf} rows on each side, and "
             f"a tree has only {sampled:.0f}. Lower min_samples_leaf."
         )
     if train.queries is not None and cover < 1e-100:
         return "no query has two rows with different labels. Check qid and y."
-    if cover < 2 * parameters.min_child_weight:
+    if cover < 2 * params.min_child_weight:
         remedy = "Lower min_child_weight"
         if train.weights is not None:
             remedy += ", or scale sample_weight up"
         return (
-            f"a split needs a hessian of min_child_weight={parameters.min_child_weight} on each "
+            f"a split needs a hessian of min_child_weight={params.min_child_weight} on each "
             f"side, and all rows together have {cover:.3g}. {remedy}."
         )
     limits = {
-        f"gamma={parameters.gamma}": parameters.gamma > 0,
-        f"reg_alpha={parameters.reg_alpha}": parameters.reg_alpha > 0,
-        f"reg_lambda={parameters.reg_lambda}": parameters.reg_lambda > cover,
-        "monotone_constraints": any(parameters.monotone or ()),
-        f"min_samples_leaf={parameters.min_samples_leaf}": parameters.min_samples_leaf > 1,
-        f"min_child_weight={parameters.min_child_weight}": parameters.min_child_weight
-        > cover / 100,
+        f"gamma={params.gamma}": params.gamma > 0,
+        f"reg_alpha={params.reg_alpha}": params.reg_alpha > 0,
+        f"reg_lambda={params.reg_lambda}": params.reg_lambda > cover,
+        "monotone_constraints": data.constraints.monotone is not None,
+        f"min_samples_leaf={params.min_samples_leaf}": params.min_samples_leaf > 1,
+        f"min_child_weight={params.min_child_weight}": params.min_child_weight > cover / 100,
     }
     if binding := [name for name, is_set in limits.items() if is_set]:
         return f"no split is good enough under {' and '.join(binding)}. Relax that."

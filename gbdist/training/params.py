@@ -1,8 +1,28 @@
-"""What decides the model, after validation."""
+"""Every parameter of a fit, declared once with its default, its check and its documentation.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+The estimators inherit these declarations, and hold the values as the user gave them. A fit holds
+the checked values: in `TrainParams` if they decide the model, and in `RunConfig` if they don't.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from gbdist.distributed.timeouts import Timeout
+from gbdist.model.model import Model, Task
+from gbdist.training import parameter_checks as checks
+from gbdist.training.parameter_checks import (
+    INT32_MAX,
+    NON_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    Interval,
+    optional,
+)
+from gbdist.training.progress import Callback
 
 # (labels, raw scores) -> (gradients, hessians); scores are (rows,) or (rows, outputs).
 ObjectiveFunction = Callable[[Any, Any], tuple[Any, Any]]
@@ -11,29 +31,204 @@ ObjectiveFunction = Callable[[Any, Any], tuple[Any, Any]]
 MetricFunction = Callable[..., float]
 
 
-@dataclass(frozen=True)
-class Parameters:
-    objective: str | ObjectiveFunction = "squared_error"
-    n_classes: int = 0  # 0 unless classifying.
-    n_estimators: int = 100  # In all, with those that a resumed fit starts from.
-    learning_rate: float = 0.1
-    seed: int = 0
-    quantiles: tuple[float, ...] = (0.5,)  # Ascending.
-    tweedie_power: float = 1.5
-    huber_delta: float = 1.0
-    max_depth: int = 6  # From 1 to MAX_DEPTH.
-    max_leaves: int | None = None  # From 2.
-    max_bin: int = 256  # From 2 to 65536, with the bin for NaN.
-    min_child_weight: float = 1.0
-    min_samples_leaf: int = 1
-    reg_lambda: float = 1.0
-    reg_alpha: float = 0.0
-    gamma: float = 0.0
-    subsample: float = 1.0
-    colsample_bytree: float = 1.0
-    colsample_bynode: float = 1.0
-    monotone: tuple[int, ...] | None = None  # For each feature; 0 for a categorical one.
-    interaction_groups: tuple[tuple[int, ...], ...] | None = None
-    # None is the objective's own. The last metric on the last eval set decides early stopping.
-    metrics: tuple[str | MetricFunction, ...] | None = None
-    early_stopping_rounds: int | None = None
+def parameter(default: Any, check: Callable[[str, Any], Any], doc: str) -> Any:
+    """Declare a parameter. `doc` is "type: meaning", for the estimators' docstrings."""
+    return field(default=default, metadata={"check": check, "doc": doc})
+
+
+def check_values(declared: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check each parameter that a class declares, taking its default if it is not given."""
+    return {
+        each.name: each.metadata["check"](each.name, given.get(each.name, each.default))
+        for each in fields(declared)
+        if each.metadata
+    }
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class CommonParams:
+    n_estimators: int = parameter(
+        100,
+        Interval(int, 1, INT32_MAX),
+        "int: The most rounds. A round adds one tree for each output.",
+    )
+    learning_rate: float = parameter(0.1, POSITIVE, "float: The factor on each leaf's value.")
+    random_state: int | np.random.RandomState | np.random.Generator | None = parameter(
+        0,
+        checks.seed,
+        "int, RandomState, Generator or None: The seed of every draw. None means 0, so that every "
+        "fit can be reproduced.",
+    )
+    warm_start: bool = parameter(
+        False,
+        checks.flag,
+        "bool: Whether `fit` adds rounds to the present model, until it has `n_estimators`.",
+    )
+    max_depth: int | None = parameter(6, checks.depth, "int or None: From 1 to 64; None means 64.")
+    max_leaves: int | None = parameter(
+        None,
+        Interval(int, 2, 2**30, optional=True),
+        "int: If given, trees grow best leaf first, and still within `max_depth`.",
+    )
+    max_bin: int = parameter(
+        256, Interval(int, 2, 2**16), "int: The most bins of a feature, from 2 to 65536."
+    )
+    min_child_weight: float = parameter(
+        1.0, NON_NEGATIVE, "float: The least sum of weighted hessians in a leaf."
+    )
+    min_samples_leaf: int = parameter(
+        1, Interval(int, 1, 2**62), "int: The least number of rows in a leaf."
+    )
+    reg_lambda: float = parameter(1.0, NON_NEGATIVE, "float: The L2 penalty on leaf values.")
+    reg_alpha: float = parameter(0.0, NON_NEGATIVE, "float: The L1 penalty on leaf values.")
+    gamma: float = parameter(0.0, NON_NEGATIVE, "float: The least gain of a split.")
+    subsample: float = parameter(1.0, SHARE, "float: The share of rows drawn for each round.")
+    colsample_bytree: float = parameter(
+        1.0, SHARE, "float: The share of features drawn for each tree."
+    )
+    colsample_bynode: float = parameter(
+        1.0, SHARE, "float: The share of the tree's features drawn for each node."
+    )
+    categorical_features: Any = parameter(
+        "from_dtype",
+        checks.categorical,
+        '"from_dtype", list or None: By default the category, text and boolean columns. Otherwise '
+        "all the categorical columns, by name, by index or as a mask.",
+    )
+    monotone_constraints: Any = parameter(
+        None,
+        optional(checks.monotone),
+        "list or dict: 1 (rising), -1 (falling) or 0 for each feature, or for some by name or "
+        "index.",
+    )
+    interaction_constraints: Any = parameter(
+        None,
+        optional(checks.interactions),
+        "list of lists: Groups of features, by name or index. The splits on a path stay within "
+        "one group.",
+    )
+    eval_metric: Any = parameter(
+        None,
+        optional(checks.metrics),
+        "str, callable or list of those: What to record on the eval sets; by default the "
+        "objective's own. A callable is ``f(y, predictions[, sample_weight])``. The last one "
+        "decides early stopping.",
+    )
+    early_stopping_rounds: int | None = parameter(
+        None,
+        Interval(int, 1, INT32_MAX, optional=True),
+        "int: Stop after this many rounds with no improvement, and predict from the best round.",
+    )
+    validation_fraction: float | None = parameter(
+        None,
+        Interval(float, 0, 1, "()", optional=True),
+        "float: The share of the rows to hold out as the eval set. A classifier takes that share "
+        "of each class, and a ranker of the queries.",
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class RegressionParams:
+    quantile: float | Sequence[float] = parameter(
+        0.5,
+        checks.quantiles,
+        'float or list of float: For "quantile". An ascending list gives a column for each, and '
+        "they never cross.",
+    )
+    tweedie_power: float = parameter(
+        1.5, Interval(float, 1, 2, "()"), 'float: For "tweedie"; between 1 and 2.'
+    )
+    huber_delta: float = parameter(
+        1.0,
+        POSITIVE,
+        'float: For "huber": the residual, in the unit of y, at which the loss turns linear.',
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ClassificationParams:
+    class_weight: dict[Any, float] | Literal["balanced"] | None = parameter(
+        None,
+        optional(checks.class_weight),
+        'dict or "balanced": A factor on the weight of each class\'s rows. "balanced" makes all '
+        "classes weigh the same.",
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class TrainParams(ClassificationParams, RegressionParams, CommonParams):
+    """What decides the model. It is the same on all ranks."""
+
+    task: Task
+    objective: str | ObjectiveFunction
+    init_model: Model | None = None  # The model that a warm start continues.
+    # All the estimator's parameters as plain data, which the model keeps.
+    recorded: dict[str, Any] = field(default_factory=dict)
+
+    if TYPE_CHECKING:  # The checks narrow these.
+        random_state: int
+        max_depth: int
+        quantile: tuple[float, ...]
+
+    @property
+    def decisive(self) -> dict[str, Any]:
+        """The recorded parameters that ranks and checkpoints must agree on."""
+        incidental = {each.name for each in fields(RunConfig)}
+        return {name: value for name, value in self.recorded.items() if name not in incidental}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class RunConfig:
+    """How a fit runs. Ranks may differ in it, and so may a fit and the one that it resumes."""
+
+    callbacks: Sequence[Callback] | None = parameter(
+        None,
+        optional(checks.callbacks),
+        "list of callable: Each ``f(state)`` runs on every rank after each round, with "
+        "``state.iteration``, ``state.rank`` and ``state.metrics``. A true result on any rank "
+        "stops all.",
+    )
+    verbose: bool | None = parameter(
+        None,
+        optional(checks.flag),
+        "bool: Whether to show a progress bar. By default a terminal shows it after three seconds.",
+    )
+    device: str | Sequence[str] = parameter(
+        "auto",
+        checks.device,
+        'str or list of str: "cpu", "cuda", "cuda:1" or a list of GPUs. "auto" takes GPUs if each '
+        "worker can have its own. Like the parameters below, it never changes the model.",
+    )
+    n_workers: int | None = parameter(
+        None,
+        Interval(int, 1, optional=True),
+        "int: By default one on the CPU, one for each listed GPU, or as many GPUs as the data "
+        "keeps busy.",
+    )
+    launcher: Literal["threads", "processes"] = parameter(
+        "threads",
+        checks.launcher,
+        '{"threads", "processes"}: What the workers on this machine are.',
+    )
+    n_jobs: int | None = parameter(
+        None,
+        optional(checks.n_jobs),
+        "int: The threads of each worker; by default its share of the cores.",
+    )
+    timeout: Timeout = parameter(
+        None,
+        optional(checks.duration),
+        "float or datetime.timedelta: The longest wait for other workers or a GPU; by default 30 "
+        "minutes, and 10 on GPUs.",
+    )
+    checkpoint_dir: str | os.PathLike[str] | None = parameter(
+        None,
+        optional(checks.folder),
+        "str or path-like: Where to write checkpoints. A rerun resumes from the newest.",
+    )
+    checkpoint_every: int = parameter(10, Interval(int, 1), "int: The rounds between checkpoints.")
+    max_restarts: int = parameter(
+        0,
+        Interval(int, 0),
+        "int: How often processes and Dask workers that die are replaced or dropped.",
+    )

@@ -9,7 +9,9 @@ from gbdist.model.model import History, Link
 
 
 @dataclass(frozen=True, eq=False)
-class Progress:
+class BoostingState:
+    """The rounds so far. A fit that goes on from them gives what an unbroken one would."""
+
     forest: Forest
     link: Link
     history: History
@@ -36,8 +38,8 @@ class RoundState:
     metrics: dict[str, dict[str, float]]
 
 
-class ProgressSoFar(Protocol):
-    def __call__(self, since: int = 0) -> Progress:
+class StateSoFar(Protocol):
+    def __call__(self, since: int = 0) -> BoostingState:
         """The trees and history of the rounds from `since` on, at a cost that grows with them.
 
         It uses the group: either every rank calls it in a round, or none does.
@@ -47,4 +49,4 @@ class ProgressSoFar(Protocol):
 # Run on every rank after each round; a true result on any rank stops all.
 Callback = Callable[[RoundState], object]
 # Run after each round, the last too, once all ranks have kept it and the callbacks have run.
-Observer = Callable[[RoundState, ProgressSoFar], None]
+Observer = Callable[[RoundState, StateSoFar], None]

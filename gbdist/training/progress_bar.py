@@ -2,11 +2,11 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gbdist.training.progress import Observer, Progress, RoundState
+from gbdist.training.progress import Observer, RoundState, StateSoFar
 
 _PATIENCE = 3.0  # Seconds before a fit that was not asked for a bar shows one.
 
@@ -37,7 +37,7 @@ class _Bar:
         self._not_before = not_before
         self._bar: Any = None
 
-    def __call__(self, state: RoundState, progress: Callable[[], Progress]) -> None:
+    def __call__(self, state: RoundState, so_far: StateSoFar) -> None:
         if time.monotonic() < self._not_before:
             return
         # The last metric of the last eval set is the one that decides early stopping.

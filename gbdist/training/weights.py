@@ -8,7 +8,7 @@ import numpy as np
 
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import GRADIENT_BITS
-from gbdist.data.dataset import Dataset
+from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import fixed_point_weights
 from gbdist.numerics.exact_sums import binary_exponent, exact_sum, weighted_mean
 from gbdist.training.group import Group
@@ -30,7 +30,7 @@ class Weights:
     total: Fraction  # Over all ranks, after scaling.
 
     @classmethod
-    def of(cls, data: Dataset, group: Group) -> Self:
+    def of(cls, data: Targets, group: Group) -> Self:
         if data.weights is None:
             return cls(None, 0, Fraction(data.total_rows))
         total = exact_sum(data.weights, group)

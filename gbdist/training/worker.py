@@ -1,122 +1,76 @@
-"""One rank's whole fit, from its raw shard to the model. Every launcher runs this."""
+"""One worker's whole fit, from its raw shard to the model. Every engine runs this."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
-
-from scipy.sparse import issparse
+from typing import Any
 
 from gbdist import __version__
 from gbdist.backends import open_backend
-from gbdist.backends.protocol import Backend
-from gbdist.data.device import moved_to
-from gbdist.data.shard import Part, Shard
+from gbdist.data.shard import Shard
 from gbdist.model.model import Model
-from gbdist.training.agreement import aborting, require_equal, shared_errors
+from gbdist.training.agreement import aborting, require_equal
 from gbdist.training.boosting import boost
-from gbdist.training.group import Group
-from gbdist.training.job import Job
-from gbdist.training.prepare.datasets import Problem, prepare
-from gbdist.training.progress import Observer, Progress
+from gbdist.training.checkpoint.checkpointer import Checkpointer
+from gbdist.training.checkpoint.journal import JournalEntry
+from gbdist.training.context import WorkerContext
+from gbdist.training.params import RunConfig, TrainParams
+from gbdist.training.prepare.datasets import TrainingData, prepare
+from gbdist.training.progress import BoostingState, Observer
 from gbdist.training.progress_bar import progress_bar
 
-if TYPE_CHECKING:
-    from gbdist.distributed import Communicator
-    from gbdist.distributed.timeouts import Timeout
 
-__all__ = ["Job", "Part", "Prepared", "Resume", "Shard", "fit_rank"]
-
-
-@dataclass(frozen=True, eq=False)
-class Prepared(Problem):
-    """A fit that is about to boost."""
-
-    group: Group
-    backend: Backend
-    start: Progress | None  # The warm start.
-
-
-# Called on every rank before the first round. It gives the progress to go on from in place of the
-# warm start, if there is any, and the observers that will keep the progress to come.
-Resume = Callable[[Prepared], tuple[Progress | None, Sequence[Observer]]]
-
-
-def fit_rank(
-    job: Job,
+def train_worker(
+    params: TrainParams,
+    config: RunConfig,
+    context: WorkerContext,
     shard: Shard,
-    comm: "Communicator | None",
-    device: int | None,
-    n_threads: int,
-    *,
-    resume: Resume | None = None,
-    timeout: "Timeout" = None,
+    report: Callable[[JournalEntry], None] | None = None,
+    observers: Sequence[Observer] = (),
 ) -> Model:
-    """Train with the other ranks of `comm`, on GPU `device` or on the CPU, and return the model.
+    """Train with the other ranks of the group, and return the model.
 
-    Bad input on any rank is the same error on all, and leaves `comm` usable. Any other error
-    aborts it, so that no rank is left waiting.
+    Bad input on any rank is the same error on all, and leaves the group usable. Any other error
+    aborts the group, so that no rank is left waiting. `report` gets each finished round, for an
+    engine that may restart the fit; all ranks have one, or none.
     """
-    group = Group(comm)
+    group = context.group
     with aborting(group):
-        if group.size > 1:
-            require_equal(group, _facts(job, shard))
-        problem = prepare(job, shard, group)
-        if device is not None:
-            problem = _on_gpu(problem, device, group)
-        with closing(open_backend(device, n_threads, comm, timeout)) as backend:
-            fit = Prepared(**vars(problem), group=group, backend=backend, start=_warm_start(job))
-            progress = _boost(job, fit, resume)
-    return Model(
-        progress.forest,
-        job.task,
-        progress.link,
-        problem.schema,
-        problem.classes,
-        job.settings,
-        progress.history,
-        progress.best_iteration,
-        trained_on_sparse=issparse(problem.train.matrix),
-    )
+        require_equal(group, _facts(params, shard))
+        data = prepare(params, shard, group, context.device)
+        with (
+            closing(
+                open_backend(context.device, context.n_threads, group.comm, config.timeout)
+            ) as backend,
+            progress_bar(config.verbose if group.rank == 0 else False, params.n_estimators) as bars,
+        ):
+            checkpointer = Checkpointer(config, context, report)
+            start = checkpointer.resume(params, data, backend)
+            observers = [checkpointer.add_round, *observers, *bars]
+            state = boost(params, data, group, backend, start, config.callbacks or (), observers)
+        checkpointer.save(state)
+    return _make_model(params, data, state)
 
 
-def _facts(job: Job, shard: Shard) -> dict[str, Any]:
+def _facts(params: TrainParams, shard: Shard) -> dict[str, Any]:
+    """What all ranks must agree on before they start."""
     return {
         "the gbdist version": __version__,
-        "the task": job.task,
+        "the task": params.task,
         "the number of eval sets": len(shard.evals),
-        "the model to continue": None if job.previous is None else job.previous.fingerprint(),
-        **job.decisive,
+        "the model to continue": params.init_model and params.init_model.fingerprint(),
+        **params.decisive,
     }
 
 
-def _on_gpu(problem: Problem, device: int, group: Group) -> Problem:
-    # The block is a barrier too: work on another rank's GPU could wait behind its collectives.
-    with shared_errors(group):
-        sets = (problem.train, *problem.evals)
-        train, *evals = (replace(data, matrix=moved_to(data.matrix, device)) for data in sets)
-    return replace(problem, train=train, evals=tuple(evals))
-
-
-def _warm_start(job: Job) -> Progress | None:
-    model = job.previous
-    if model is None:
-        return None
-    return Progress(model.forest, model.link, model.history, model.best_iteration)
-
-
-def _boost(job: Job, fit: Prepared, resume: Resume | None) -> Progress:
-    resumed, observers = (None, ()) if resume is None else resume(fit)
-    verbose = job.verbose if fit.group.rank == 0 else False
-    with progress_bar(verbose, fit.parameters.n_estimators) as bars:
-        return boost(
-            fit.parameters,
-            fit.schema,
-            fit.train,
-            fit.evals,
-            fit.group,
-            fit.backend,
-            start=resumed or fit.start,
-            callbacks=job.callbacks,
-            observers=[*observers, *bars],
-        )
+def _make_model(params: TrainParams, data: TrainingData, state: BoostingState) -> Model:
+    return Model(
+        state.forest,
+        params.task,
+        state.link,
+        data.schema,
+        data.classes,
+        params.recorded,
+        state.history,
+        state.best_iteration,
+        trained_on_sparse=data.is_sparse,
+    )

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from gbdist.data.encoding import encode, to_matrix
 from gbdist.data.schema import Schema
-from gbdist.data.shard import Part, Shard
+from gbdist.data.shard import Part, Shard, cut_shard, read_shard
 from gbdist.data.table import MAX_COLUMNS, MAX_ROWS, read_table
 from tests.data.test_frames import decoded
 
@@ -147,8 +147,8 @@ def test_limits_are_refused_before_anything_is_allocated(shape, message):
 @pytest.mark.parametrize("size", [2, 7])
 def test_the_cuts_of_a_shard_are_views_that_cover_it(size):
     X, y = np.arange(10.0).reshape(5, 2), np.arange(5)
-    whole = Shard((Part(X, y, y + 1),), ((Part(X[:2], y[:2]),),)).read("from_dtype")
-    cuts = [whole.cut(rank, size) for rank in range(size)]
+    whole = read_shard(Shard((Part(X, y, y + 1),), ((Part(X[:2], y[:2]),),)), "from_dtype")
+    cuts = [cut_shard(whole, rank, size) for rank in range(size)]
     assert all(cut.train[0].X.data.base is X.base for cut in cuts)
     cuts = pickle.loads(pickle.dumps(cuts))
     assert_array_equal(encode([cut.train[0].X for cut in cuts], Schema(2)), X)

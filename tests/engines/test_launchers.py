@@ -161,7 +161,7 @@ def test_ctrl_c_while_a_thread_waits_for_a_peer_to_join(monkeypatch):
     run = threads.Rank.run
 
     def only_rank_0(self, *arguments, **keywords):
-        return None if self._seat.rank else run(self, *arguments, **keywords)
+        return None if self._context.rank else run(self, *arguments, **keywords)
 
     monkeypatch.setattr(threads.Rank, "run", only_rank_0)
     with interrupted_when(entry_to(monkeypatch, Meeting, "_lead")):

@@ -9,6 +9,7 @@ from gbdist.engines import cores, cost_model
 from gbdist.engines.cores import Allowance
 from gbdist.engines.cost_model import Workload
 from gbdist.engines.placement import place_workers
+from gbdist.estimators.fit_parameters import make_run_config
 from gbdist.training.group import Group
 from tests.engines.support import data, regressor
 from tests.gpu.arrays import foreign
@@ -17,8 +18,12 @@ from tests.ranks import rank_outcomes, run_ranks
 SMALL, HUGE = Workload(10_000, 10), Workload(2_000_000_000, 28)
 
 
+def config_of(**given):
+    return make_run_config(given)
+
+
 def place(work=SMALL, X=None, **settings):
-    return place_workers(engines.Settings(**settings), X, work)
+    return place_workers(config_of(**settings), X, work)
 
 
 @pytest.mark.parametrize(

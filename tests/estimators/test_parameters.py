@@ -7,7 +7,7 @@ import pytest
 from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor
 from gbdist.estimators import aliases
 from gbdist.training.metrics.base import METRICS
-from gbdist.training.objectives.base import OBJECTIVES
+from gbdist.training.objectives import BUILT_IN
 from tests.estimators.problems import classification, fingerprint, regression
 
 X, Y = regression(40)
@@ -51,7 +51,7 @@ def test_the_advice_names_only_what_exists():
     ours = {name for kind in KINDS for name in kind().get_params()}
     ours |= set(GBDistRanker.fit.__wrapped__.__annotations__)
     assert set(aliases.PARAMETERS.values()) <= ours and not ours & set(aliases.PARAMETERS)
-    assert set(aliases.OBJECTIVES.values()) <= set(OBJECTIVES)
+    assert set(aliases.OBJECTIVES.values()) <= set(BUILT_IN)
     assert set(aliases.METRICS.values()) <= set(METRICS)
     assert not set(aliases.METRICS) & set(METRICS)
 

@@ -207,9 +207,9 @@ def test_a_fault_on_one_rank_is_named_on_all_and_the_group_lives_on(change, word
 def test_ranks_of_different_versions_are_refused(monkeypatch):
     from gbdist.training import worker
 
-    def facts(job, shard, original=worker._facts):
+    def facts(params, shard, original=worker._facts):
         older = {"the gbdist version": "0.0.1"} if len(shard.train[0].y) == 3 else {}
-        return original(job, shard) | older
+        return original(params, shard) | older
 
     monkeypatch.setattr(worker, "_facts", facts)
     errors = errors_on_ranks(REGRESSOR, shards(7, X=FRAME, y=LABELS))

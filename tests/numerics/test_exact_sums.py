@@ -36,7 +36,7 @@ def test_binary_exponent(number):
 
 def weights_of(values):
     rows = Rows(np.zeros((len(values), 1)), np.zeros(len(values)), values)
-    return Weights.of(rows.shard(Group()), Group())
+    return Weights.of(rows.shard(Group()).targets, Group())
 
 
 @pytest.mark.parametrize("scale", [1e-320, 1e-9, 1, 1e7, 1e12, 1e307])
@@ -48,5 +48,5 @@ def test_weights_of_any_scale_keep_their_bits_and_cannot_overflow_a_sum(scale):
 
 
 def test_ordinary_weights_are_not_copied():
-    rows = Rows(np.zeros((3, 1)), np.zeros(3), np.array([1.0, 2, 3])).shard(Group())
+    rows = Rows(np.zeros((3, 1)), np.zeros(3), np.array([1.0, 2, 3])).shard(Group()).targets
     assert Weights.of(rows, Group()).values is rows.weights

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gbdist.backends import open_backend
-from gbdist.data.dataset import Dataset
 from gbdist.data.schema import Schema
+from gbdist.data.targets import EncodedRows, Targets
 from gbdist.numerics.links import apply_link
 from gbdist.training.boosting import boost
 from gbdist.training.group import Group
-from gbdist.training.params import Parameters
+from gbdist.training.objectives import BUILT_IN, make_objective
+from gbdist.training.params import TrainParams, check_values
+from gbdist.training.prepare.constraints import find_constraints
+from gbdist.training.prepare.datasets import TrainingData
 from tests.gpu.hardware import gpu_of
 from tests.ranks import run_ranks
 
@@ -48,7 +51,8 @@ class Rows:
         runs = runs[idle + np.arange(len(runs)) % (group.size - idle) == group.rank]
         own = self[np.array([row for start, n in runs for row in range(start, start + n)], int)]
         labels = own.y.astype(float)
-        return Dataset(own.X, labels, runs, len(self.y), own.weights, own.margins, own.queries)
+        targets = Targets(labels, runs, len(self.y), own.weights, own.margins, own.queries)
+        return EncodedRows(own.X, targets)
 
 
 def on_ranks(function, ranks, backend="tcp"):
@@ -58,17 +62,26 @@ def on_ranks(function, ranks, backend="tcp"):
     return run_ranks(lambda comm: function(Group(comm)), ranks, backend)
 
 
+def params_of(objective="squared_error", n_classes=0, n_estimators=5, **given):
+    """The parameters, and the objective that they stand for. There may be 0 rounds."""
+    usual = "classification" if n_classes else "regression"
+    task = usual if callable(objective) else BUILT_IN[objective].task
+    values = check_values(TrainParams, given)
+    assert given.keys() <= values.keys()
+    params = TrainParams(**values | {"n_estimators": n_estimators}, task=task, objective=objective)
+    return params, make_objective(params, n_classes)
+
+
 def fit(rows, evals=(), *, ranks=1, gpu=False, start=None, callbacks=(), observers=(), **settings):
-    """The Progress, after checking that every rank has the same."""
-    parameters = Parameters(**{"n_estimators": 5, "max_depth": 3, "learning_rate": 0.3} | settings)
+    """The BoostingState, after checking that every rank has the same."""
+    params, objective = params_of(**{"max_depth": 3, "learning_rate": 0.3} | settings)
+    constraints = find_constraints(params, rows.schema, settings.get("n_classes", 0))
 
     def run(group):
+        train, shards = rows.shard(group), tuple(each.shard(group) for each in evals)
+        data = TrainingData(rows.schema, None, objective, constraints, train, shards, False)
         with closing(open_backend(gpu_of(group.rank) if gpu else None, 1, group.comm)) as backend:
-            shards = [each.shard(group) for each in evals]
-            hooks = {"start": start, "callbacks": callbacks, "observers": observers}
-            return boost(
-                parameters, rows.schema, rows.shard(group), shards, group, backend, **hooks
-            )
+            return boost(params, data, group, backend, start, callbacks, observers)
 
     first, *others = on_ranks(run, ranks, "nccl" if gpu else "tcp")
     for other in others:
@@ -109,7 +122,7 @@ SETTINGS = {
     "squared_error": {},
     "absolute_error": {"objective": "absolute_error"},
     "huber": {"objective": "huber", "huber_delta": 0.5},
-    "quantile": {"objective": "quantile", "quantiles": (0.2, 0.9)},
+    "quantile": {"objective": "quantile", "quantile": (0.2, 0.9)},
     "poisson": {"objective": "poisson"},
     "gamma": {"objective": "gamma"},
     "tweedie": {"objective": "tweedie", "tweedie_power": 1.3},

@@ -25,7 +25,7 @@ def test_the_last_metric_on_the_last_set_stops_every_rank():
     rows = problem("binary")
     evals = [rows, problem("binary", 300, seed=1)]
     fitted = fit(
-        rows, evals, ranks=3, metrics=("log_loss", "auc"), **OVERFITS, **SETTINGS["binary"]
+        rows, evals, ranks=3, eval_metric=("log_loss", "auc"), **OVERFITS, **SETTINGS["binary"]
     )
     curve = fitted.history["validation_1"]["auc"]
     assert fitted.best_iteration == np.argmax(curve)
@@ -41,7 +41,7 @@ def test_neither_a_tie_nor_nan_is_progress(greater_is_better, best):
 
     scripted.greater_is_better = greater_is_better
     rows = problem("squared_error")
-    fitted = fit(rows, [rows], metrics=(scripted,), **OVERFITS)
+    fitted = fit(rows, [rows], eval_metric=(scripted,), **OVERFITS)
     assert (fitted.best_iteration, fitted.forest.n_rounds) == (best, best + 4)
 
 
@@ -49,7 +49,7 @@ def test_stopping_on_a_metric_that_is_never_finite_gets_a_warning():
     rows = problem("squared_error")
     evals = [rows.but(y=np.abs(rows.y))]  # Some predictions are negative.
     with pytest.warns(UserWarning, match="poisson_deviance on validation_0 was never finite"):
-        fit(rows, evals, metrics=("poisson_deviance",), **OVERFITS)
+        fit(rows, evals, eval_metric=("poisson_deviance",), **OVERFITS)
 
 
 def test_all_metrics_of_a_round_share_one_collective(monkeypatch):
@@ -62,7 +62,7 @@ def test_all_metrics_of_a_round_share_one_collective(monkeypatch):
     def calls_in_five_rounds(evals):
         rows, seen = problem("binary"), []
         note = [lambda state, so_far: seen.append(calls.count(0)) if state.rank == 0 else None]
-        settings = SETTINGS["binary"] | {"metrics": ("log_loss", "error", "rmse")}
+        settings = SETTINGS["binary"] | {"eval_metric": ("log_loss", "error", "rmse")}
         fit(rows, evals, ranks=2, n_estimators=6, observers=note, **settings)
         return seen[-1] - seen[0]
 
@@ -154,7 +154,7 @@ def test_each_tree_draws_its_own_features():
 
 def test_interaction_groups_hold_for_target_statistics_too():
     groups = (*[(2,)] * 70, (0, 4), (1, 3))
-    fitted = fit(problem("squared_error"), interaction_groups=groups, n_estimators=12)
+    fitted = fit(problem("squared_error"), interaction_constraints=groups, n_estimators=12)
     trees = map(fitted.forest.tree, range(12))
     used = {frozenset(tree["feature"]) - {-1} for tree in trees}
     assert {features for features in used if len(features) > 1} == {*map(frozenset, groups[-2:])}
@@ -168,8 +168,8 @@ def test_interaction_groups_hold_for_target_statistics_too():
         ({}, {"reg_lambda": 1e12}, "reg_lambda=.* dwarfs"),
         ({}, {"learning_rate": 1e-9}, "learning_rate=1e-09"),
         ({}, {"min_samples_leaf": 51}, "min_samples_leaf=51 .* only 100"),
-        ({}, {"min_child_weight": 51}, "min_child_weight=51 .* together have 100"),
-        ({}, {"monotone": (-1,)}, "monotone_constraints"),
+        ({}, {"min_child_weight": 51}, "min_child_weight=51.0 .* together have 100"),
+        ({}, {"monotone_constraints": (-1,)}, "monotone_constraints"),
         ({"weights": np.full(100, 0.01)}, {}, "scale sample_weight up"),
         (
             {"y": np.arange(100) % 9 // 8},

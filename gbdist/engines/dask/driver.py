@@ -18,6 +18,7 @@ from dask.core import flatten
 from distributed import Client, futures_of
 from distributed.comm import CommClosedError
 
+from gbdist.data.shard import Part, Shard
 from gbdist.distributed import DistributedError
 from gbdist.distributed.network import make_token
 from gbdist.engines.dask import partitions
@@ -27,19 +28,19 @@ from gbdist.engines.dask.seating import seat_workers
 from gbdist.engines.dask.worker import Offer, Report, Staging
 from gbdist.engines.failures import Outcomes, Restarts, WorkerLost
 from gbdist.engines.lazy import is_lazy
-from gbdist.engines.rank import Plan
+from gbdist.engines.rank import pickle_fit
 from gbdist.engines.relay import Repeater
-from gbdist.engines.settings import Settings, named_gpus
 from gbdist.model.model import Model
-from gbdist.training.checkpoint.checkpointer import Journal
-from gbdist.training.worker import Part, Shard
+from gbdist.training.checkpoint.journal import Journal
+from gbdist.training.parameter_checks import named_gpus
+from gbdist.training.params import RunConfig, TrainParams
 
 # Seconds between copies of the newest rounds to the client. They matter only if every worker is
 # lost at once, as a survivor hands in all of its rounds.
 _COPY_INTERVAL = 1.0
 
 
-def fit(plan: Plan, shard: Shard, settings: Settings) -> Model | Awaitable[Model]:
+def fit(params: TrainParams, config: RunConfig, shard: Shard) -> Model | Awaitable[Model]:
     try:
         client = Client.current()
     except ValueError:
@@ -47,24 +48,26 @@ def fit(plan: Plan, shard: Shard, settings: Settings) -> Model | Awaitable[Model
             "Training on Dask collections needs a dask.distributed client. Make one first, as "
             "with Client(), or compute the collections and pass the results."
         ) from None
-    plan.pickled()  # Refuses what can't be sent, before any work is done.
-    return client.sync(_Driver(client, plan, shard, settings).run)
+    pickle_fit(params, config)  # Refuses what can't be sent, before any work is done.
+    return client.sync(_Driver(client, params, config, shard).run)
 
 
 class _Driver:
-    def __init__(self, client: Client, plan: Plan, shard: Shard, settings: Settings) -> None:
+    def __init__(
+        self, client: Client, params: TrainParams, config: RunConfig, shard: Shard
+    ) -> None:
         self._client = client
-        self._plan = plan
-        self._settings = settings
+        self._params = params
+        self._config = config
         self._datasets = [_fields(part) for (part,) in (shard.train, *shard.evals)]
-        self._cluster = Cluster(client, plan.timeout, may_restart=plan.max_restarts > 0)
+        self._cluster = Cluster(client, config.timeout, may_restart=config.max_restarts > 0)
         self._journal = Journal()
         self._repeat = Repeater()
         self._tasks: list[Any] = []  # The futures of the present attempt's own tasks.
         self._name = ""
 
     async def run(self) -> Model:
-        restarts = Restarts(self._plan.max_restarts)
+        restarts = Restarts(self._config.max_restarts)
         while True:
             self._name, self._cluster.ranks = uuid.uuid4().hex, []
             try:
@@ -89,8 +92,8 @@ class _Driver:
         )
         holders = await cluster.watching(self._locate(futures))
         pieces = partitions.cut_pieces(layout, await self._count_rows(futures, holders))
-        gpus = named_gpus(self._settings.device)
-        shares = partitions.assign(pieces, holders, len(gpus) if gpus else self._settings.n_workers)
+        gpus = named_gpus(self._config.device)
+        shares = partitions.assign(pieces, holders, len(gpus) if gpus else self._config.n_workers)
         # With no rows at all, one rank says so in the usual words.
         shares = shares or {next(iter(holders.values()))[0]: []}
         cluster.ranks, token = list(shares), make_token()
@@ -120,7 +123,7 @@ class _Driver:
         return dict(zip(flatten(list(held.values())), flatten(counts), strict=True))
 
     def _stage_rank(self, rank: int, pieces: list[Piece], futures: dict, token: str) -> Any:
-        wants_gpus = self._settings.device != "cpu"
+        wants_gpus = self._config.device != "cpu"
         key = self._key("stage", rank)
         staging = Staging(key, pieces, len(self._datasets), token, rank == 0, wants_gpus)
         inputs = (futures[key] for key in partitions.keys_of(pieces))
@@ -128,11 +131,19 @@ class _Driver:
 
     async def _train(self, offers: list[Offer]) -> Model:
         cluster, running = self._cluster, {}
-        for seat in seat_workers(offers, self._settings):
-            seat = replace(seat, kept=None if seat.rank else self._journal.checkpoint())
-            arguments = self._key("stage", seat.rank), self._plan, seat, offers[0].store
-            future = self._submit(cluster.ranks[seat.rank], "train", seat.rank, arguments)
-            running[seat.rank] = asyncio.ensure_future(cluster.result(future))
+        for context in seat_workers(offers, self._config):
+            context = replace(
+                context, restart_from=None if context.rank else self._journal.checkpoint()
+            )
+            arguments = (
+                self._key("stage", context.rank),
+                self._params,
+                self._config,
+                context,
+                offers[0].store,
+            )
+            future = self._submit(cluster.ranks[context.rank], "train", context.rank, arguments)
+            running[context.rank] = asyncio.ensure_future(cluster.result(future))
         copying = asyncio.ensure_future(self._copy_rounds())
         try:
             return await self._collect(running)
@@ -157,7 +168,7 @@ class _Driver:
                     await cluster.check([cluster.ranks[rank] for rank in outcomes.pending])
             except WorkerLost as lost:
                 # Survivors are about to hand in their rounds, which may be more than we have.
-                outcomes.lose(lost.error, at_once=not self._plan.max_restarts)
+                outcomes.lose(lost.error, at_once=not self._config.max_restarts)
         try:
             return outcomes.model()
         except WorkerLost as lost:
@@ -165,7 +176,7 @@ class _Driver:
             raise
 
     async def _copy_rounds(self) -> None:
-        while self._plan.max_restarts:
+        while self._config.max_restarts:
             await asyncio.sleep(_COPY_INTERVAL)
             arguments = self._key("stage", 0), self._journal.n_rounds
             key = self._key("rounds_since", time.monotonic_ns())

@@ -20,8 +20,8 @@ import numpy as np
 from gbdist.data import scratch
 from gbdist.data.encoding import encode
 from gbdist.data.schema import Schema
+from gbdist.data.shard import Part, Shard
 from gbdist.data.table import Categorical
-from gbdist.training.worker import Part, Shard
 
 # The fields of a `Part`, and the user's names for them.
 FIELDS = {"X": "X", "y": "y", "weights": "sample_weight", "margins": "base_margin", "qid": "qid"}

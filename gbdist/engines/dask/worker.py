@@ -17,6 +17,7 @@ from distributed.comm import get_address_host
 from distributed.core import Status
 
 from gbdist import gpu
+from gbdist.data.shard import Part
 from gbdist.distributed import DistributedError, MemoryStore, TCPStore
 from gbdist.distributed.membership import resolve_membership
 from gbdist.distributed.network import LOOPBACK, Network, split_address
@@ -24,11 +25,12 @@ from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.cores import Allowance
 from gbdist.engines.dask.partitions import Piece, keys_of, make_parts, take_over
 from gbdist.engines.failures import Failure, Outcome
-from gbdist.engines.rank import Plan, Rank, Seat
+from gbdist.engines.rank import Rank
 from gbdist.engines.relay import Notice, relaying_warnings
 from gbdist.gpu import features
-from gbdist.training.checkpoint.checkpointer import Entry, Journal
-from gbdist.training.worker import Part
+from gbdist.training.checkpoint.journal import Journal, JournalEntry
+from gbdist.training.context import WorkerContext
+from gbdist.training.params import RunConfig, TrainParams
 
 # A Dask worker is shared. A second fit or the user's own tasks may bring another communicator
 # into this process at any time, and then a launch behind a collective could deadlock.
@@ -64,7 +66,7 @@ class Offer:
 class Report:
     outcome: Outcome
     notices: list[Notice]
-    entries: list[Entry]  # After a failure, the rounds of this attempt.
+    entries: list[JournalEntry]  # After a failure, the rounds of this attempt.
 
 
 class _Session:
@@ -112,20 +114,26 @@ def stage(staging: Staging, *partitions: Any) -> Offer:
     return Offer(socket.gethostname(), Allowance.here(), worker.state.nthreads, gpus, reason, store)
 
 
-def train(key: str, plan: Plan, seat: Seat, store_address: tuple[str, int]) -> Report:
+def train(
+    key: str,
+    params: TrainParams,
+    config: RunConfig,
+    context: WorkerContext,
+    store_address: tuple[str, int],
+) -> Report:
     # Waiting for peers must not hold one of the worker's threads: with two fits at once, each
     # could take the only thread of a worker that the other needs.
     secede()
     notices: list[Notice] = []
     session = _sessions.get(key)
     if session is None or session.rank is not None:  # Dask has run this task again.
-        error = DistributedError(f"The Dask worker of rank {seat.rank} has lost the fit's rows.")
-        return Report(Failure.here(seat.rank, error), [], [])
-    session.rank = Rank(plan, seat, notices.append, session.journal.add)
+        error = DistributedError(f"The Dask worker of rank {context.rank} has lost the fit's rows.")
+        return Report(Failure.here(context.rank, error), [], [])
+    session.rank = Rank(params, config, context, notices.append, session.journal.add)
     if session.is_over:
         session.rank.stop(_RELEASED)
     with relaying_warnings(notices.append):
-        shard = take_over(session.datasets, plan.job.categorical_features)
+        shard = take_over(session.datasets, params.categorical_features)
     with features.disabling(session.disabled_features):
         outcome = session.rank.run(
             shard,
@@ -140,7 +148,7 @@ def train(key: str, plan: Plan, seat: Seat, store_address: tuple[str, int]) -> R
     )
 
 
-def rounds_since(key: str, n_rounds: int) -> Sequence[Entry]:
+def rounds_since(key: str, n_rounds: int) -> Sequence[JournalEntry]:
     session = _sessions.get(key)
     return [] if session is None else session.journal.since(n_rounds)
 

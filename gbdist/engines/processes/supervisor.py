@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from gbdist.data.matrix import DeviceMatrix
+from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError, TCPStore
 from gbdist.distributed.errors import name_rank
 from gbdist.distributed.network import LOOPBACK
@@ -21,33 +22,38 @@ from gbdist.engines.failures import Outcomes, Restarts, WorkerLost, silence_limi
 from gbdist.engines.processes import shared_memory
 from gbdist.engines.processes.child import Child
 from gbdist.engines.processes.worker import Orders
-from gbdist.engines.rank import Plan, Seat, local_network
+from gbdist.engines.rank import local_network, pickle_fit
 from gbdist.engines.relay import Notice, Repeater
 from gbdist.model.model import Model
-from gbdist.training.checkpoint.checkpointer import Entry, Journal
-from gbdist.training.worker import Shard
+from gbdist.training.checkpoint.journal import Journal, JournalEntry
+from gbdist.training.context import WorkerContext
+from gbdist.training.params import RunConfig, TrainParams
 
 # Seconds that workers get, after a fit, to flush their files and exit by themselves.
 _FAREWELL = 2.0
 
 
-def fit(plan: Plan, seats: Sequence[Seat], shard: Shard) -> Model:
+def fit(
+    params: TrainParams, config: RunConfig, contexts: Sequence[WorkerContext], shard: Shard
+) -> Model:
     """`shard` is the whole data set, already read."""
     _refuse_device_arrays(shard)
-    pickled_plan = plan.pickled()
-    journal, repeat, restarts = Journal(), Repeater(), Restarts(plan.max_restarts)
+    pickled = pickle_fit(params, config)
+    journal, repeat, restarts = Journal(), Repeater(), Restarts(config.max_restarts)
     memory, data = shared_memory.create(), None
     try:
         while True:
             network = local_network()
             store = TCPStore(LOOPBACK, 0, is_server=True, token=network["token"])
             try:
-                with store, _children(memory, seats) as children:
+                with store, _children(memory, contexts) as children:
                     data = data or shared_memory.pack(shard, memory)  # While they start.
-                    for seat, child in zip(seats, children, strict=True):
-                        seat = replace(seat, kept=None if seat.rank else journal.checkpoint())
-                        child.channel.send(Orders(pickled_plan, seat, data, store.port, network))
-                    return _supervise(children, journal, repeat, silence_limit(plan.timeout))
+                    for context, child in zip(contexts, children, strict=True):
+                        context = replace(
+                            context, restart_from=None if context.rank else journal.checkpoint()
+                        )
+                        child.channel.send(Orders(pickled, context, data, store.port, network))
+                    return _supervise(children, journal, repeat, silence_limit(config.timeout))
             except WorkerLost as lost:
                 restarts.spend(lost, journal.n_rounds)
     finally:
@@ -64,12 +70,12 @@ def _refuse_device_arrays(shard: Shard) -> None:
 
 
 @contextmanager
-def _children(memory: int, seats: Sequence[Seat]) -> Iterator[list[Child]]:
+def _children(memory: int, contexts: Sequence[WorkerContext]) -> Iterator[list[Child]]:
     children: list[Child] = []
     with ExitStack() as stack:
         try:
-            for seat in seats:
-                children.append(Child(memory, seat.n_threads))
+            for context in contexts:
+                children.append(Child(memory, context.n_threads))
                 stack.callback(children[-1].close)
             yield children
             end = time.monotonic() + _FAREWELL
@@ -92,7 +98,7 @@ def _supervise(children: list[Child], journal: Journal, repeat: Repeater, patien
             for message in child.channel.receive():
                 if isinstance(message, Notice):
                     repeat(message)
-                elif isinstance(message, Entry):
+                elif isinstance(message, JournalEntry):
                     journal.add(message)
                 else:
                     outcomes.add(rank, message)

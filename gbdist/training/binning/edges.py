@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 from gbdist.backends.cpu.edges import HostEdgeFinder
 from gbdist.backends.protocol import Backend, Bins, EdgeFinder, Edges, Integers, Sample, Survey
 from gbdist.backends.records import COLUMN
-from gbdist.data.dataset import Dataset
 from gbdist.data.device import value_type
 from gbdist.data.matrix import DeviceMatrix
+from gbdist.data.targets import EncodedRows
 from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.training.group import Group
 
@@ -30,7 +30,7 @@ _FEWEST_VALUES_SURVEYED = 16
 
 
 def find_bins(
-    train: Dataset,
+    train: EncodedRows,
     max_bin: int,
     levels: dict[int, int],
     monotone: tuple[int, ...] | None,
@@ -85,33 +85,33 @@ def _own_bins(
     return Edges(columns[fits], found.n_bins[fits], found.edges[np.repeat(fits, found.n_bins)])
 
 
-def _sample_rows(train: Dataset, size: int, seed: int) -> Integers:
+def _sample_rows(train: EncodedRows, size: int, seed: int) -> Integers:
     """The local rows among one random row from each of `size` equal stretches of all rows."""
-    if train.total_rows <= size:
-        return np.arange(train.n_rows)
-    bounds = np.arange(size + 1) * train.total_rows // size
+    if train.targets.total_rows <= size:
+        return np.arange(train.targets.n_rows)
+    bounds = np.arange(size + 1) * train.targets.total_rows // size
     draws = draw(key_for(seed, Purpose.BIN_SAMPLE), np.arange(size)) >> np.uint64(1)
     chosen = bounds[:-1] + draws.astype(np.int64) % np.diff(bounds)
-    starts, lengths = train.runs.T
+    starts, lengths = train.targets.runs.T
     firsts, ends = np.searchsorted(chosen, starts), np.searchsorted(chosen, starts + lengths)
     shifts = np.cumsum(lengths) - lengths - starts
     rows = [chosen[a:b] + shift for a, b, shift in zip(firsts, ends, shifts, strict=True)]
     return np.concatenate([np.zeros(0, np.int64), *rows])
 
 
-def _draw_sample(train: Dataset, max_bin: int, seed: int, group: Group) -> Sample:
-    size = min(train.total_rows, max(SAMPLE_ROWS, _SAMPLE_ROWS_PER_BIN * max_bin))
+def _draw_sample(train: EncodedRows, max_bin: int, seed: int, group: Group) -> Sample:
+    size = min(train.targets.total_rows, max(SAMPLE_ROWS, _SAMPLE_ROWS_PER_BIN * max_bin))
     rows = _sample_rows(train, size, seed)
     weights = None
-    if train.weights is not None:
+    if train.targets.weights is not None:
         # Integers add up alike in any order, and whole weights stay in exact proportion.
-        real = group.concatenate(train.weights[rows])
+        real = group.concatenate(train.targets.weights[rows])
         scaled = np.ldexp(real, _WEIGHT_BITS - np.frexp(real.max())[1])
         weights = np.maximum(np.rint(scaled), 1).astype(np.int64)
     matrix = train.matrix
     own_type = value_type(matrix.array) if isinstance(matrix, DeviceMatrix) else matrix.dtype
     dtype = np.float64 if group.any(not np.can_cast(own_type, np.float32)) else np.float32
-    thrifty = size < train.total_rows or matrix.shape[1] * min(max_bin, size) > _ROOMY_BINS
+    thrifty = size < train.targets.total_rows or matrix.shape[1] * min(max_bin, size) > _ROOMY_BINS
     return Sample([(matrix, rows)], size, matrix.shape[1], weights, dtype, thrifty)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gbdist.backends.protocol import Backend, Floats
-from gbdist.data.dataset import Dataset
+from gbdist.data.targets import EncodedRows
 from gbdist.model.forest import Forest
 from gbdist.training.binning.columns import CategorySet, Columns
 from gbdist.training.binning.target_statistics import Bytes
@@ -11,7 +11,7 @@ from gbdist.training.tree.forest_builder import category_sets, with_sets
 
 
 def training_scores(
-    forest: Forest, train: Dataset, columns: Columns, buckets: Bytes | None, backend: Backend
+    forest: Forest, train: EncodedRows, columns: Columns, buckets: Bytes | None, backend: Backend
 ) -> Floats:
     """(outputs, rows), or (outputs, 1) if all rows have the same; a new array.
 
@@ -19,14 +19,18 @@ def training_scores(
     rows, so each bucket is scored by a forest of its own.
     """
     if forest.n_trees == 0:
-        return (forest.base_score[:, None] if train.margins is None else train.margins).copy()
+        return (
+            forest.base_score[:, None] if train.targets.margins is None else train.targets.margins
+        ).copy()
     if buckets is None or len(columns.cuts_that_hold(forest)) == 0:
-        return backend.predict(forest, train.matrix, train.margins)
-    scores = np.empty((forest.n_outputs, train.n_rows))
+        return backend.predict(forest, train.matrix, train.targets.margins)
+    scores = np.empty((forest.n_outputs, train.targets.n_rows))
     sets = category_sets(forest)
     for bucket in np.unique(buckets).tolist():
         rows = np.flatnonzero(buckets == bucket)
-        margins = None if train.margins is None else train.margins.take(rows, axis=1)
+        margins = (
+            None if train.targets.margins is None else train.targets.margins.take(rows, axis=1)
+        )
         as_grown = _as_seen_by(bucket, forest, sets, columns)
         scores[:, rows] = backend.predict(as_grown, train.matrix[rows], margins)
     return scores

@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import GRADIENT_BITS, MAX_CATEGORY_BINS, LossKind
-from gbdist.data.dataset import Dataset
+from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.numerics.exact_sums import chunks, value_of
 from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
-from gbdist.training.objectives.refit import Labels, Locator
+from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
 from gbdist.training.weights import Weights
 
 Bytes = NDArray[np.uint8]
@@ -57,7 +57,7 @@ class Encoder:
 
     def __init__(
         self,
-        train: Dataset,
+        train: Targets,
         weights: Weights,
         objective: Objective,
         most_levels: int,
@@ -123,7 +123,7 @@ class Encoder:
 
 
 def _targets(
-    train: Dataset, weights: Weights, objective: Objective, group: Group
+    train: Targets, weights: Weights, objective: Objective, group: Group
 ) -> tuple[list[RowValues], RowValues]:
     """Each row's label less what was expected, for each class, and how much the row counts."""
     labels, link = train.labels, objective.link
@@ -144,7 +144,7 @@ def _targets(
 
     if link == "softmax":
         return [of_class(label) for label in range(objective.n_outputs)], exposure
-    if not objective.locators:
+    if not objective.refitters:
         return [lambda rows: labels[rows] - expected[0, rows]], exposure
     # A loss that ignores outliers must not meet them here.
     residuals = labels - expected[objective.n_outputs // 2]
@@ -153,7 +153,7 @@ def _targets(
 
 
 def _quantile(values: Floats, share: float, weights: Weights, group: Group) -> float:
-    return Locator(share).of_labels(Labels(values, weights), group)
+    return LeafRefitter(share).value_of_labels(LabelResiduals(values, weights), group)
 
 
 def _running_means(sums: Integers, sizes: Integers, counts: Integers) -> tuple[Floats, float]:

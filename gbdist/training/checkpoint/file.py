@@ -13,7 +13,7 @@ from gbdist.model.file import forest_sections, forest_version, read_forest, read
 from gbdist.model.model import Link
 from gbdist.model.tree_checks import require
 from gbdist.training.checkpoint.identity import Identity
-from gbdist.training.progress import Progress
+from gbdist.training.progress import BoostingState
 
 CHECKPOINT_FORMAT = FileFormat("checkpoint", b"GBDISTCP", 2)
 
@@ -25,7 +25,7 @@ class Checkpoint:
     """All that it takes to go on: scores are replayed from the trees, and draws have no state."""
 
     identity: Identity
-    progress: Progress
+    progress: BoostingState
 
     @property
     def n_rounds(self) -> int:
@@ -67,7 +67,7 @@ def _decode(contents: Contents, source: str) -> Checkpoint:
             } if link in get_args(Link):
                 forest = read_forest(contents)
                 require(best is None or 0 <= best < forest.n_rounds, "its best round doesn't exist")
-                progress = Progress(forest, link, read_history(history), best, stopped)
+                progress = BoostingState(forest, link, read_history(history), best, stopped)
                 return Checkpoint(Identity(parameters, data), progress)
         raise ValueError("its metadata is incomplete")
     except ValueError as error:

@@ -15,15 +15,15 @@ import numpy as np
 
 from gbdist.backends.protocol import Evaluator, Floats, Integers
 from gbdist.backends.records import LINKS, METRIC, MetricKind, record
-from gbdist.data.dataset import Dataset
+from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.exact_sums import carried, exact_sum, value_of
 from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
 from gbdist.training.metrics import order
-from gbdist.training.objectives.base import Objective, objective_of
+from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.queries import QueryLayout
-from gbdist.training.params import MetricFunction, Parameters
+from gbdist.training.params import MetricFunction, TrainParams
 from gbdist.training.weights import Weights
 
 _MEANS = {
@@ -51,11 +51,11 @@ def metric_name(metric: str | MetricFunction) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def check_metrics(parameters: Parameters, *, ranking: bool = False) -> None:
+def check_metrics(params: TrainParams, objective: Objective) -> None:
     """Raise ValueError unless each of the metrics suits the objective."""
-    ranking = ranking or parameters.objective == "lambdarank"
-    suitable = _suitable_metrics(objective_of(parameters), ranking)
-    for metric in parameters.metrics or ():
+    ranking = objective.task == "ranking"
+    suitable = _suitable_metrics(objective, ranking)
+    for metric in params.eval_metric or ():
         if isinstance(metric, str) and not (
             _NDCG.fullmatch(metric) if ranking else metric in suitable
         ):
@@ -63,7 +63,7 @@ def check_metrics(parameters: Parameters, *, ranking: bool = False) -> None:
                 f"With this objective, eval_metric must be a callable or one of "
                 f"{', '.join(map(repr, suitable))}; got {metric!r}."
             )
-    names = [metric_name(metric) for metric in parameters.metrics or ()]
+    names = [metric_name(metric) for metric in params.eval_metric or ()]
     if len(set(names)) < len(names):
         raise ValueError(
             f"Each eval_metric needs a name of its own; got {names}. A callable's is its __name__."
@@ -100,21 +100,21 @@ class EvalRows:
     """
 
     def __init__(
-        self, name: str, data: Dataset, weights: Weights, evaluator: Evaluator, group: Group
+        self, name: str, targets: Targets, weights: Weights, evaluator: Evaluator, group: Group
     ) -> None:
         self.name = name
-        self.data = data
+        self.targets = targets
         self.weights = weights
         self.evaluator = evaluator
         self.group = group
 
     @_collective_property
     def layout(self) -> QueryLayout:
-        return QueryLayout(self.data, self.group)
+        return QueryLayout(self.targets, self.group)
 
     @_collective_property
     def _global_order(self) -> Integers | slice:
-        positions = self.group.concatenate(self.data.global_rows())
+        positions = self.group.concatenate(self.targets.global_rows())
         return slice(None) if (positions[1:] > positions[:-1]).all() else np.argsort(positions)
 
     def pool(self, values: Floats) -> Floats:
@@ -124,11 +124,11 @@ class EvalRows:
 
     @_collective_property
     def pooled_labels(self) -> Floats:
-        return _read_only(self.pool(self.data.labels))
+        return _read_only(self.pool(self.targets.labels))
 
     @_collective_property
     def pooled_weights(self) -> Floats | None:
-        return None if self.data.weights is None else _read_only(self.pool(self.data.weights))
+        return None if self.targets.weights is None else _read_only(self.pool(self.targets.weights))
 
 
 def _read_only(array: Floats) -> Floats:
@@ -151,12 +151,12 @@ class _Mean:
 
     greater_is_better = False
 
-    def __init__(self, name: str, rows: EvalRows, parameters: Parameters, objective: Objective):
+    def __init__(self, name: str, rows: EvalRows, params: TrainParams, objective: Objective):
         parameter = {
-            "huber": parameters.huber_delta,
+            "huber": params.huber_delta,
             "poisson_deviance": 1.0,
             "gamma_deviance": 2.0,
-            "tweedie_deviance": parameters.tweedie_power,
+            "tweedie_deviance": params.tweedie_power,
         }.get(name, 0.0)
         if _MEANS[name] == MetricKind.DEVIANCE:
             _check_deviance_labels(name, parameter, rows)
@@ -169,8 +169,8 @@ class _Mean:
             link=LINKS[objective.link],
             n_outputs=objective.n_outputs,
         )
-        named_one = len(parameters.quantiles) == objective.n_outputs
-        self._quantiles = np.array(parameters.quantiles) if named_one else objective.quantiles
+        named_one = len(params.quantile) == objective.n_outputs
+        self._quantiles = np.array(params.quantile) if named_one else objective.quantiles
 
     def local_terms(self) -> Integers:
         return carried(self._rows.evaluator.sum_metric(self._record, self._quantiles))
@@ -181,7 +181,7 @@ class _Mean:
 
 
 def _check_deviance_labels(name: str, power: float, rows: EvalRows) -> None:
-    least = rows.group.allreduce(np.array([rows.data.labels.min(initial=math.inf)]), "min")[0]
+    least = rows.group.allreduce(np.array([rows.targets.labels.min(initial=math.inf)]), "min")[0]
     if least < 0 or (least == 0 and power >= 2):
         raise ValueError(
             f"The metric {name!r} is not defined for the label {least} in {rows.name}. "
@@ -197,7 +197,7 @@ class _Ndcg:
     def __init__(self, depth: int | None, rows: EvalRows) -> None:
         layout = rows.layout
         self._rows = rows
-        self._gains = layout.gains(rows.data.labels, depth)
+        self._gains = layout.gains(rows.targets.labels, depth)
         self._discounts = layout.member_discounts(depth)
         self._queries = layout.member_queries()
         self._weights = (layout.members[layout.starts[:-1]] < layout.n_rows).astype(np.float64)
@@ -268,7 +268,7 @@ def _curve_area(name: str, rows: EvalRows) -> Callable[[Floats], float]:
 
 
 def make_metric(
-    metric: str | MetricFunction, rows: EvalRows, parameters: Parameters, objective: Objective
+    metric: str | MetricFunction, rows: EvalRows, params: TrainParams, objective: Objective
 ) -> Metric:
     if not isinstance(metric, str):
         greater_is_better = bool(getattr(metric, "greater_is_better", False))
@@ -277,4 +277,4 @@ def make_metric(
         return _Pooled(_curve_area(metric, rows), True, rows, objective)
     if ndcg := _NDCG.fullmatch(metric):
         return _Ndcg(int(ndcg[1]) if ndcg[1] else None, rows)
-    return _Mean(metric, rows, parameters, objective)
+    return _Mean(metric, rows, params, objective)

@@ -7,35 +7,35 @@ import numpy as np
 
 from gbdist._alerts import warn
 from gbdist.backends.protocol import Backend, Floats
-from gbdist.data.dataset import Dataset
+from gbdist.data.targets import EncodedRows
 from gbdist.model.forest import Forest
 from gbdist.model.model import History
 from gbdist.training.group import Group
 from gbdist.training.metrics.base import EvalRows, Metric, make_metric, metric_name
 from gbdist.training.objectives.base import Objective
-from gbdist.training.params import Parameters
-from gbdist.training.progress import Progress
+from gbdist.training.params import TrainParams
+from gbdist.training.progress import BoostingState
 from gbdist.training.weights import Weights
 
 
-class Validation:
+class Evaluation:
     """Starts with the rounds of `start` behind it, as if it had seen them grow."""
 
     def __init__(
         self,
-        parameters: Parameters,
+        params: TrainParams,
         objective: Objective,
-        evals: Sequence[Dataset],
-        start: Progress,
+        evals: Sequence[EncodedRows],
+        start: BoostingState,
         group: Group,
         backend: Backend,
     ) -> None:
-        self._parameters = parameters
+        self._params = params
         self._objective = objective
         self._evals = evals
         self._group = group
         self._backend = backend
-        self._patience = parameters.early_stopping_rounds if evals else None
+        self._patience = params.early_stopping_rounds if evals else None
         self._restart(start.forest.base_score)
         if evals and start.forest.n_rounds:
             self._catch_up(start)
@@ -47,24 +47,25 @@ class Validation:
         ]
         self._metrics: dict[tuple[str, str], Metric] = {
             (rows.name, metric_name(metric)): make_metric(
-                metric, rows, self._parameters, self._objective
+                metric, rows, self._params, self._objective
             )
             for rows in self._sets
-            for metric in self._parameters.metrics or [self._objective.metric]
+            for metric in self._params.eval_metric or [self._objective.default_metric]
         }
         self._rounds: list[list[float]] = []  # For each round, the value of each metric.
         self._best = (math.inf, 0)
 
-    def _open(self, name: str, data: Dataset, base_score: Floats) -> EvalRows:
+    def _open(self, name: str, rows: EncodedRows, base_score: Floats) -> EvalRows:
+        data = rows.targets
         weights = Weights.of(data, self._group)
         if data.margins is None:
             scores = np.repeat(base_score[:, None], data.n_rows, axis=1)
         else:
             scores = data.margins.copy()
-        evaluator = self._backend.evaluator(data.matrix, data.labels, weights.values, scores)
+        evaluator = self._backend.evaluator(rows.matrix, data.labels, weights.values, scores)
         return EvalRows(name, data, weights, evaluator, self._group)
 
-    def _catch_up(self, start: Progress) -> None:
+    def _catch_up(self, start: BoostingState) -> None:
         """Take over the history if it ends where these sets and metrics stand, else redo it."""
         forest = start.forest
         curves = [start.history.get(name, {}).get(metric, []) for name, metric in self._metrics]

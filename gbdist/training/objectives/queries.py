@@ -3,7 +3,7 @@
 import numpy as np
 
 from gbdist.backends.protocol import Floats, Integers, Queries
-from gbdist.data.dataset import Dataset
+from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import log
 from gbdist.training.group import Group
 
@@ -18,7 +18,7 @@ class QueryLayout:
     queries that lie on several ranks ever travel.
     """
 
-    def __init__(self, data: Dataset, group: Group) -> None:
+    def __init__(self, data: Targets, group: Group) -> None:
         assert data.queries is not None
         self._group = group
         self.n_rows = data.n_rows

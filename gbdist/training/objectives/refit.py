@@ -33,7 +33,7 @@ class Residuals(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class LabelResiduals:
     """The labels, as the residuals of a single node."""
 
     values: Floats
@@ -55,13 +55,13 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class Locator:
+class LeafRefitter:
     """Finds the constant that suits each node's residuals."""
 
     quantile: float
     huber_delta: float | None = None
 
-    def locate(
+    def leaf_values(
         self, residuals: Residuals, leaves: NDArray[np.bool_], bits: int, upper: bool, group: Group
     ) -> Floats:
         """The value of each node that `leaves` marks, to `bits` bits; 0 for the others.
@@ -75,8 +75,8 @@ class Locator:
             values[leaves] += self.huber_delta * (clipped[leaves] / np.maximum(totals, 1))
         return values
 
-    def of_labels(self, labels: Labels, group: Group) -> float:
-        return float(self.locate(labels, np.ones(1, bool), 64, False, group)[0])
+    def value_of_labels(self, labels: LabelResiduals, group: Group) -> float:
+        return float(self.leaf_values(labels, np.ones(1, bool), 64, False, group)[0])
 
     def _select(
         self, residuals: Residuals, leaves: NDArray[np.bool_], bits: int, upper: bool, group: Group

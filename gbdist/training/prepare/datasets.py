@@ -8,114 +8,135 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gbdist._alerts import warn
-from gbdist.data.dataset import Dataset
+from gbdist.data.device import moved_to
 from gbdist.data.encoding import encode
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.data.schema import Schema
-from gbdist.data.shard import Part, Shard, naming_eval_set
+from gbdist.data.shard import Part, Shard, naming_eval_set, read_shard
 from gbdist.data.table import MAX_ROWS
+from gbdist.data.targets import EncodedRows, Targets
 from gbdist.data.vectors import check_margins
 from gbdist.training.agreement import count_before, shared_errors
 from gbdist.training.group import Group
-from gbdist.training.job import Job
 from gbdist.training.metrics.base import check_metrics
-from gbdist.training.objectives.base import n_outputs
-from gbdist.training.params import Parameters
+from gbdist.training.objectives import make_objective
+from gbdist.training.objectives.base import Objective
+from gbdist.training.params import TrainParams
 from gbdist.training.prepare import labels
-from gbdist.training.prepare import schema as layout
+from gbdist.training.prepare.constraints import Constraints, find_constraints
 from gbdist.training.prepare.holdout import hold_out_queries, hold_out_rows
+from gbdist.training.prepare.labels import CheckedPart
+from gbdist.training.prepare.schema import conform, find_schema
 
 MAX_TOTAL_ROWS = 2**38 - 1
 MAX_OUTPUTS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
-    """What there is to boost on one rank."""
+class TrainingData:
+    """One rank's encoded rows, and what all ranks have agreed on from theirs."""
 
-    parameters: Parameters
     schema: Schema
     classes: np.ndarray | None
-    train: Dataset
-    evals: tuple[Dataset, ...]
+    objective: Objective
+    constraints: Constraints
+    train: EncodedRows
+    evals: tuple[EncodedRows, ...]
+    is_sparse: bool
 
 
 @dataclass(frozen=True)
-class _Census:
-    """What the parts of one data set have, over all ranks."""
+class _Traits:
+    """What any part of one data set has, over all ranks."""
 
     weighted: bool
     sparse: bool
     has_margins: bool
 
 
-def prepare(job: Job, shard: Shard, group: Group) -> Problem:
-    """Check and encode the shard. Bad input on any rank raises on all, through `shared_errors`."""
+def prepare(
+    params: TrainParams, raw: Shard[Part], group: Group, device: int | None
+) -> TrainingData:
+    """Check and encode a shard. Bad input on any rank raises on all, through `shared_errors`."""
     with shared_errors(group):
-        _check_validation(job, len(shard.evals))
-        shard = shard.read(job.categorical_features)
-        label_types = [part.y.dtype for part in shard.train if len(part.y)]
-        shard = _checked(shard, job)
-    censuses = _take_census(shard, group)
-    parameters, classes = job.parameters, None
-    if job.task == "classification":
-        classes = labels.find_classes(shard.train, label_types, job, group)
-        parameters = replace(parameters, n_classes=len(classes))
-        with shared_errors(group):
-            _check_output_count(len(classes), "classes")
-            shard = shard.map(lambda part: labels.code_classes(part, classes))
-        if job.class_weight == "balanced":
-            shard = replace(shard, train=labels.balance_classes(shard.train, len(classes), group))
-            censuses[0] = replace(censuses[0], weighted=True)
-    if job.validation_fraction is not None:
-        shard = _hold_out(shard, parameters, job.validation_fraction, job.task, group)
-        censuses *= 2
-    if job.previous is None:
-        schema = layout.find_schema([part.X for part in shard.train], group)
+        _check_validation(params, len(raw.evals))
+        raw = read_shard(raw, params.categorical_features)
+        shard = _check_rows(raw, params)
+    traits = _agree_on_traits(shard, group)
+    classes = None
+    if params.task == "classification":
+        label_types = [part.y.dtype for part in raw.train if len(part.y)]
+        shard, classes = _agree_on_classes(shard, label_types, params, group)
+        traits[0] = replace(
+            traits[0], weighted=traits[0].weighted or params.class_weight == "balanced"
+        )
+    del raw
+    if params.validation_fraction is not None:
+        shard = _hold_out(shard, params, params.validation_fraction, classes, group)
+        traits *= 2
+    if params.init_model is None:
+        schema = find_schema([part.X for part in shard.train], group)
     else:
-        schema = job.previous.schema
+        schema = params.init_model.schema
     with shared_errors(group):
-        parameters = layout.constrain(parameters, job, schema)
-        _check_outputs(parameters, job)
-        shard = shard.map(lambda part: layout.conform(part, schema))
+        n_classes = 0 if classes is None else len(classes)
+        constraints = find_constraints(params, schema, n_classes)
+        _check_output_count(len(params.quantile), "quantiles")
+        objective = make_objective(params, n_classes)
+        check_metrics(params, objective)
+        shard = shard.map(lambda part: conform(part, schema))
     train, *evals = (
-        _assemble(parts, census, schema, parameters, job, group)
-        for parts, census in zip((shard.train, *shard.evals), censuses, strict=True)
+        _encode(parts, own_traits, schema, classes, objective, group, device)
+        for parts, own_traits in zip((shard.train, *shard.evals), traits, strict=True)
     )
-    return Problem(parameters, schema, classes, train, tuple(evals))
+    return TrainingData(
+        schema, classes, objective, constraints, train, tuple(evals), traits[0].sparse
+    )
 
 
-def _check_validation(job: Job, n_eval_sets: int) -> None:
-    if job.validation_fraction is not None and n_eval_sets:
+def _check_validation(params: TrainParams, n_eval_sets: int) -> None:
+    if params.validation_fraction is not None and n_eval_sets:
         raise ValueError("Pass eval_set or set validation_fraction, but not both.")
-    has_none = job.validation_fraction is None and not n_eval_sets
-    if job.parameters.early_stopping_rounds is not None and has_none:
+    has_none = params.validation_fraction is None and not n_eval_sets
+    if params.early_stopping_rounds is not None and has_none:
         raise ValueError(
             "early_stopping_rounds needs rows to validate on. Pass eval_set=[(X_val, y_val)] to "
             "fit, or set validation_fraction."
         )
 
 
-def _checked(shard: Shard, job: Job) -> Shard:
+def _check_rows(shard: Shard[Part], params: TrainParams) -> Shard[CheckedPart]:
     """Only the parts that have rows left, in order of position."""
 
-    def keep(parts: Sequence[Part], class_weight: object = None) -> tuple[Part, ...]:
-        checked = (labels.check_part(part, job, class_weight) for part in parts if len(part.y))
-        kept = sorted((p for p in checked if len(p.y)), key=lambda part: part.position or 0)
-        if (n_rows := sum(len(part.y) for part in kept)) > MAX_ROWS:
+    def keep(parts: Sequence[Part], class_weight: object = None) -> tuple[CheckedPart, ...]:
+        checked = (labels.check_part(part, params, class_weight) for part in parts if len(part.y))
+        kept = sorted(filter(len, checked), key=lambda part: part.position or 0)
+        if (n_rows := sum(map(len, kept))) > MAX_ROWS:
             raise ValueError(
                 f"This rank has {n_rows:,} rows, and the limit is {MAX_ROWS:,}. Use more workers."
             )
         return tuple(kept)
 
-    train, evals = keep(shard.train, job.class_weight), []
+    train, evals = keep(shard.train, params.class_weight), []
     for index, parts in enumerate(shard.evals):
         with naming_eval_set(index):
             evals.append(keep(parts))
     return Shard(train, tuple(evals))
 
 
-def _take_census(shard: Shard, group: Group) -> list[_Census]:
+def _agree_on_classes(
+    shard: Shard[CheckedPart], label_types: list[np.dtype], params: TrainParams, group: Group
+) -> tuple[Shard[CheckedPart], np.ndarray]:
+    classes = labels.find_classes(shard.train, label_types, params, group)
+    with shared_errors(group):
+        _check_output_count(len(classes), "classes")
+        shard = shard.map(lambda part: labels.refuse_unknown_classes(part, classes))
+    if params.class_weight == "balanced":
+        shard = replace(shard, train=labels.balance_classes(shard.train, classes, group))
+    return shard, classes
+
+
+def _agree_on_traits(shard: Shard[CheckedPart], group: Group) -> list[_Traits]:
     local = [[_describe(part) for part in parts] for parts in (shard.train, *shard.evals)]
     ranks = group.allgather_json(local)
     with shared_errors(group):
@@ -123,21 +144,21 @@ def _take_census(shard: Shard, group: Group) -> list[_Census]:
             [(rank, facts) for rank, parts in enumerate(by_rank) for facts in parts]
             for by_rank in zip(*ranks, strict=True)
         )
-        censuses = [_census(train)]
+        traits = [_combine(train)]
         for index, parts in enumerate(evals):
             with naming_eval_set(index):
-                censuses.append(_census(parts))
-    if group.rank == 0 and censuses[0].has_margins and not all(c.has_margins for c in censuses):
+                traits.append(_combine(parts))
+    if group.rank == 0 and traits[0].has_margins and not all(c.has_margins for c in traits):
         warn(
             "The training rows have a base_margin and an eval set has none, so its scores start "
             "from 0. Pass base_margin_eval_set."
         )
-    return censuses
+    return traits
 
 
-def _describe(part: Part) -> dict[str, Any]:
+def _describe(part: CheckedPart) -> dict[str, Any]:
     return {
-        "rows": len(part.y),
+        "rows": len(part),
         "weights": part.weights is not None,
         "margins": part.margins is not None,
         "sparse": issparse(part.X.data),
@@ -145,7 +166,7 @@ def _describe(part: Part) -> dict[str, Any]:
     }
 
 
-def _census(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Census:
+def _combine(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Traits:
     def ranks(fact: str, value: bool = True) -> list[int]:
         return [rank for rank, facts in parts if facts[fact] == value]
 
@@ -167,24 +188,26 @@ def _census(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Census:
             f"X is sparse on rank {ranks('sparse')[0]}, but a dense device array on rank "
             f"{ranks('device')[0]}. Give every shard the same form."
         )
-    return _Census(*(bool(ranks(fact)) for fact in ("weights", "sparse", "margins")))
+    return _Traits(*(bool(ranks(fact)) for fact in ("weights", "sparse", "margins")))
 
 
 def _hold_out(
-    shard: Shard, parameters: Parameters, fraction: float, task: str, group: Group
-) -> Shard:
-    if task == "ranking":
-        train, held = hold_out_queries(shard.train, fraction, parameters.seed, group)
+    shard: Shard[CheckedPart],
+    params: TrainParams,
+    fraction: float,
+    classes: np.ndarray | None,
+    group: Group,
+) -> Shard[CheckedPart]:
+    if params.task == "ranking":
+        train, held = hold_out_queries(shard.train, fraction, params.random_state, group)
     else:
-        train, held = hold_out_rows(
-            shard.train, parameters.n_classes, fraction, parameters.seed, group
-        )
+        train, held = hold_out_rows(shard.train, classes, fraction, params.random_state, group)
     any_held = group.any(bool(held))
     with shared_errors(group):
         if not any_held:
             raise ValueError(
                 f"validation_fraction={fraction} of so little data is less than one "
-                f"{'query' if task == 'ranking' else 'row'}. Raise it, or pass eval_set."
+                f"{'query' if params.task == 'ranking' else 'row'}. Raise it, or pass eval_set."
             )
     return Shard(train, (held,))
 
@@ -194,36 +217,36 @@ def _check_output_count(count: int, what: str) -> None:
         raise ValueError(f"There are {count:,} {what}, and the limit is {MAX_OUTPUTS:,}.")
 
 
-def _check_outputs(parameters: Parameters, job: Job) -> None:
-    _check_output_count(len(parameters.quantiles), "quantiles")
-    check_metrics(parameters, ranking=job.task == "ranking")
-
-
-def _assemble(
-    parts: Sequence[Part],
-    census: _Census,
+def _encode(
+    parts: Sequence[CheckedPart],
+    traits: _Traits,
     schema: Schema,
-    parameters: Parameters,
-    job: Job,
+    classes: np.ndarray | None,
+    objective: Objective,
     group: Group,
-) -> Dataset:
-    lengths = np.array([len(part.y) for part in parts], np.int64)[:, None]
+    device: int | None,
+) -> EncodedRows:
+    lengths = np.array([len(part) for part in parts], np.int64)[:, None]
     starts, (total_rows,) = count_before(group, [part.position for part in parts], lengths)
     queries = None
-    if job.task == "ranking":
+    if objective.task == "ranking":
         queries = labels.join(labels.number_queries(parts, group)[0], np.int64)
+    # This block is also a barrier. It ends all work on other ranks' GPUs before any collective
+    # starts there, behind which that work could wait for ever.
     with shared_errors(group):
         weights = margins = None
-        if census.weighted:
-            weights = labels.join([labels.weights_of(part) for part in parts])
-        if census.has_margins:
-            width = n_outputs(parameters)
-            blocks = [check_margins(part.margins, width) for part in parts]
+        if traits.weighted:
+            weights = labels.join([part.weights_or_ones() for part in parts])
+        if traits.has_margins:
+            width = objective.n_outputs
+            blocks = [check_margins(p.margins, width) for p in parts if p.margins is not None]
             margins = np.hstack([np.empty((width, 0)), *blocks])
-        matrix = encode([part.X for part in parts], schema, sparse=census.sparse)
+        matrix = encode([part.X for part in parts], schema, sparse=traits.sparse)
+        if device is not None:
+            matrix = moved_to(matrix, device)
     runs = _merge_runs(starts[:, 0], lengths[:, 0])
-    y = labels.join([part.y for part in parts])
-    return Dataset(matrix, y, runs, int(total_rows), weights, margins, queries)
+    y = labels.join([part.labels(classes) for part in parts])
+    return EncodedRows(matrix, Targets(y, runs, int(total_rows), weights, margins, queries))
 
 
 def _merge_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -10,22 +10,28 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.data.shard import Part
 from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.training.agreement import count_before
 from gbdist.training.group import Group
-from gbdist.training.prepare.labels import number_queries
+from gbdist.training.prepare.labels import CheckedPart, number_queries
 
 Integers = NDArray[np.int64]
-Parts = tuple[Part, ...]
+Parts = tuple[CheckedPart, ...]
 
 
 def hold_out_rows(
-    parts: Sequence[Part], n_classes: int, fraction: float, seed: int, group: Group
+    parts: Sequence[CheckedPart],
+    classes: np.ndarray | None,
+    fraction: float,
+    seed: int,
+    group: Group,
 ) -> tuple[Parts, Parts]:
-    """The parts to train on and those to validate on. `n_classes` is 0 for a regression."""
-    n_strata = max(n_classes, 1)
-    strata = [p.y.astype(np.int64) if n_classes else np.zeros(len(p.y), np.int64) for p in parts]
+    """The parts to train on and those to validate on."""
+    n_strata = 1 if classes is None else len(classes)
+    strata = [
+        np.zeros(len(p), np.int64) if classes is None else p.labels(classes).astype(np.int64)
+        for p in parts
+    ]
     counts = np.array([np.bincount(each, minlength=n_strata) for each in strata], np.int64)
     counts = counts.reshape(len(parts), n_strata)
     before, totals = count_before(group, [part.position for part in parts], counts)
@@ -39,7 +45,7 @@ def hold_out_rows(
 
 
 def hold_out_queries(
-    parts: Sequence[Part], fraction: float, seed: int, group: Group
+    parts: Sequence[CheckedPart], fraction: float, seed: int, group: Group
 ) -> tuple[Parts, Parts]:
     numbers, n_queries = number_queries(parts, group)
     queries = np.arange(n_queries)
@@ -62,7 +68,9 @@ def _is_held(
     return (ordinals == chosen) & (stop <= totals[strata])
 
 
-def _divide(parts: Sequence[Part], masks: Sequence[NDArray[np.bool_]]) -> tuple[Parts, Parts]:
+def _divide(
+    parts: Sequence[CheckedPart], masks: Sequence[NDArray[np.bool_]]
+) -> tuple[Parts, Parts]:
     pairs = list(zip(parts, masks, strict=True))
     kept = tuple(part[np.flatnonzero(~mask)] for part, mask in pairs if not mask.all())
     return kept, tuple(part[np.flatnonzero(mask)] for part, mask in pairs if mask.any())

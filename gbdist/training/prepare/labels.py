@@ -1,53 +1,80 @@
 """What comes with a rank's rows: checked, and coded by value so that all ranks agree."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gbdist.data.columns import Coded
+from gbdist.backends.protocol import Floats
+from gbdist.data.columns import Coded, Rows
 from gbdist.data.schema import Level, abridge
 from gbdist.data.shard import Part
+from gbdist.data.table import Table
 from gbdist.data.vectors import check_weights, finite_numbers, read_classes, read_identifiers
 from gbdist.numerics.exact_sums import exact_sum
 from gbdist.training.agreement import pool_levels, shared_errors
 from gbdist.training.group import Group
-from gbdist.training.job import Job
-from gbdist.training.objectives.base import check_labels
+from gbdist.training.objectives import check_labels
+from gbdist.training.params import TrainParams
 
 
-def check_part(part: Part, job: Job, class_weight: object = None) -> Part:
-    """Judge the values, and drop the rows of weight 0. Classes and queries become `Coded`."""
-    classifying = job.task == "classification"
-    y = read_classes(part.y) if classifying else finite_numbers(part.y, "y")
+@dataclass(frozen=True, eq=False)
+class CheckedPart:
+    """A part whose values are valid, and none of whose rows has weight 0."""
+
+    X: Table
+    numbers: Floats | None  # The labels, unless classifying.
+    classes: Coded | None  # The labels, if classifying.
+    weights: Floats | None
+    margins: Floats | None
+    qid: Coded | None
+    position: int | None
+
+    def __len__(self) -> int:
+        return self.X.n_rows
+
+    def __getitem__(self, rows: Rows) -> "CheckedPart":
+        columns = {k: v for k, v in vars(self).items() if v is not None and k != "position"}
+        return replace(self, **{name: values[rows] for name, values in columns.items()})
+
+    def labels(self, classes: np.ndarray | None) -> Floats:
+        """The numbers, or each row's index in all ranks' `classes`."""
+        if self.classes is None or classes is None:
+            assert self.numbers is not None
+            return self.numbers
+        return self.classes.recode(_codes(classes.tolist()), np.float64)
+
+    def weights_or_ones(self) -> Floats:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+
+def check_part(part: Part, params: TrainParams, class_weight: object = None) -> CheckedPart:
+    """Check the values of a part that has been read, and drop its rows of weight 0."""
+    classes = read_classes(part.y) if params.task == "classification" else None
+    numbers = finite_numbers(part.y, "y") if classes is None else None
     weights = None if part.weights is None else check_weights(part.weights)
-    if isinstance(class_weight, dict) and isinstance(y, Coded):
-        factors = y.translate((class_weight.get(level, 1) for level in y.levels), np.float64)
+    if isinstance(class_weight, dict) and classes is not None:
+        factors = classes.translate((class_weight.get(v, 1) for v in classes.levels), np.float64)
         weights = factors if weights is None else check_weights(weights * factors)
-    if part.qid is None and job.task == "ranking" and len(y):
+    if part.qid is None and params.task == "ranking":
         raise ValueError("A ranker needs each row's query. Pass qid, and eval_qid for eval sets.")
-    part = replace(
-        part,
-        y=y,
-        weights=weights,
-        margins=None if part.margins is None else finite_numbers(part.margins, "base_margin"),
-        qid=None if part.qid is None else read_identifiers(part.qid, "qid"),
-    )
+    margins = None if part.margins is None else finite_numbers(part.margins, "base_margin")
+    qid = None if part.qid is None else read_identifiers(part.qid, "qid")
+    checked = CheckedPart(part.X, numbers, classes, weights, margins, qid, part.position)
     if weights is not None and not weights.all():
-        part = part[np.flatnonzero(weights)]
-    if not classifying:
-        check_labels(job.parameters, part.y)
-    return part
+        checked = checked[np.flatnonzero(weights)]
+    if checked.numbers is not None:
+        check_labels(params, checked.numbers)
+    return checked
 
 
 def find_classes(
-    parts: Sequence[Part], types: Sequence[np.dtype], job: Job, group: Group
+    parts: Sequence[CheckedPart], types: Sequence[np.dtype], params: TrainParams, group: Group
 ) -> np.ndarray:
     """The classes of all ranks' rows. `types` are those that the local labels came in."""
-    if job.previous is not None and job.previous.classes is not None:
-        return job.previous.classes
-    (levels,) = pool_levels(group, [[part.y for part in parts]])
+    if params.init_model is not None and params.init_model.classes is not None:
+        return params.init_model.classes
+    (levels,) = pool_levels(group, [[part.classes for part in parts if part.classes is not None]])
     with shared_errors(group):
         if len({isinstance(level, str) for level in levels}) > 1:
             raise ValueError(f"y mixes text and numbers: {abridge(levels)}. Make it one type.")
@@ -56,7 +83,7 @@ def find_classes(
                 f"y has only 1 class, {levels[0]!r}, among the rows whose weight is not 0. "
                 "A classifier needs at least 2."
             )
-        _check_class_weight(job.class_weight, levels)
+        _check_class_weight(params.class_weight, levels)
     names = sorted({"O" if dtype.kind == "T" else dtype.str for dtype in types})
     dtype = np.result_type(*{name for rank in group.allgather_json(names) for name in rank})
     if isinstance(levels[0], str):
@@ -75,39 +102,42 @@ def _check_class_weight(class_weight: object, levels: tuple[Level, ...]) -> None
             )
 
 
-def code_classes(part: Part, classes: np.ndarray) -> Part:
-    codes = {level: code for code, level in enumerate(classes.tolist())}
-    if not codes.keys() >= set(part.y.levels):
-        unknown = [level for level in part.y.used_levels() if level not in codes]
+def refuse_unknown_classes(part: CheckedPart, classes: np.ndarray) -> CheckedPart:
+    codes = _codes(classes.tolist())
+    if part.classes is not None and not codes.keys() >= set(part.classes.levels):
+        unknown = [level for level in part.classes.used_levels() if level not in codes]
         if unknown:
             raise ValueError(
                 f"y holds {abridge(unknown)}, but the classes of the training rows are "
                 f"{abridge(codes)}."
             )
-    return replace(part, y=part.y.recode(codes, np.float64))
+    return part
 
 
-def balance_classes(parts: Sequence[Part], n_classes: int, group: Group) -> tuple[Part, ...]:
+def balance_classes(
+    parts: Sequence[CheckedPart], classes: np.ndarray, group: Group
+) -> tuple[CheckedPart, ...]:
     """Weight the rows so that every class weighs the same, and all together as much as before."""
-    labels = join([part.y for part in parts])
-    weights = join([weights_of(part) for part in parts])
-    totals = [exact_sum(weights[labels == code], group) for code in range(n_classes)]
-    share = sum(totals) / n_classes
+    labels = join([part.labels(classes) for part in parts])
+    weights = join([part.weights_or_ones() for part in parts])
+    totals = [exact_sum(weights[labels == code], group) for code in range(len(classes))]
+    share = sum(totals) / len(classes)
     factors = np.array([float(share / total) if total else 0.0 for total in totals])
     return tuple(
-        replace(part, weights=weights_of(part) * factors[part.y.astype(np.intp)]) for part in parts
+        replace(p, weights=p.weights_or_ones() * factors[p.labels(classes).astype(np.intp)])
+        for p in parts
     )
 
 
-def number_queries(parts: Sequence[Part], group: Group) -> tuple[list[np.ndarray], int]:
+def number_queries(parts: Sequence[CheckedPart], group: Group) -> tuple[list[np.ndarray], int]:
     """Each part's queries, numbered from 0 over all ranks, and the count of queries."""
-    (levels,) = pool_levels(group, [[part.qid for part in parts]])
-    codes = {level: code for code, level in enumerate(levels)}
-    return [part.qid.recode(codes, np.float64).astype(np.int64) for part in parts], len(levels)
+    columns = [part.qid for part in parts if part.qid is not None]
+    codes = _codes(*pool_levels(group, [columns]))
+    return [qid.recode(codes, np.float64).astype(np.int64) for qid in columns], len(codes)
 
 
-def weights_of(part: Part) -> NDArray[np.float64]:
-    return np.ones(len(part.y)) if part.weights is None else part.weights
+def _codes(levels: Sequence[Level]) -> dict[Level, int]:
+    return {level: code for code, level in enumerate(levels)}
 
 
 def join(arrays: Sequence[np.ndarray], dtype: type = np.float64) -> np.ndarray:

@@ -5,13 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from gbdist.data.encoding import check_columns
-from gbdist.data.schema import Schema, abridge, column_label, find_column
-from gbdist.data.shard import Part
+from gbdist.data.schema import Schema, abridge, column_label
 from gbdist.data.table import Table
 from gbdist.training.agreement import pool_levels, shared_errors
 from gbdist.training.group import Group
-from gbdist.training.job import Job
-from gbdist.training.params import Parameters
+from gbdist.training.prepare.labels import CheckedPart
 
 
 def find_schema(tables: Sequence[Table], group: Group) -> Schema:
@@ -62,47 +60,6 @@ def _require_same_types(table: Table, owners: dict[int, int]) -> None:
             )
 
 
-def conform(part: Part, schema: Schema) -> Part:
+def conform(part: CheckedPart, schema: Schema) -> CheckedPart:
     check_columns(schema, "the model", part.X.names, part.X.n_columns)
     return replace(part, X=part.X.with_categories(schema.categories))
-
-
-def constrain(parameters: Parameters, job: Job, schema: Schema) -> Parameters:
-    """The parameters with the job's constraints, by column index."""
-    groups = None
-    if job.interaction_constraints is not None:
-        place = (schema.names, schema.n_features, "interaction_constraints")
-        groups = tuple(
-            tuple(sorted({find_column(key, *place) for key in keys}))
-            for keys in job.interaction_constraints
-        )
-    monotone = _monotone(job.monotone_constraints, schema)
-    if monotone is not None and parameters.n_classes > 2:
-        raise ValueError(
-            f"monotone_constraints needs 2 classes, but y has {parameters.n_classes}: the "
-            "probabilities of all classes cannot rise together."
-        )
-    return replace(parameters, monotone=monotone, interaction_groups=groups)
-
-
-def _monotone(
-    constraints: dict[str | int, int] | tuple[int, ...] | None, schema: Schema
-) -> tuple[int, ...] | None:
-    if constraints is None:
-        return None
-    if isinstance(constraints, dict):
-        place = (schema.names, schema.n_features, "monotone_constraints")
-        by_index = {find_column(key, *place): sign for key, sign in constraints.items()}
-        constraints = tuple(by_index.get(index, 0) for index in range(schema.n_features))
-    if len(constraints) != schema.n_features:
-        raise ValueError(
-            f"monotone_constraints has {len(constraints)} values, but X has {schema.n_features} "
-            "columns. Give one for each, or a dict of the constrained columns."
-        )
-    for index in schema.categories:
-        if constraints[index]:
-            raise ValueError(
-                f"{column_label(schema.names, index)} is categorical, so it has no order for "
-                "monotone_constraints to follow."
-            )
-    return constraints if any(constraints) else None

@@ -7,63 +7,68 @@ from gbdist.backends.records import TREE_DRAWS, TREE_RULES, record
 from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.training.binning.columns import Columns
 from gbdist.training.objectives.base import Objective
-from gbdist.training.params import Parameters
+from gbdist.training.params import TrainParams
+from gbdist.training.prepare.constraints import Constraints
 
 _CATEGORY_SMOOTHING = 10.0
 
 
-def interaction_groups(parameters: Parameters, columns: Columns) -> NDArray[np.uint64]:
+def interaction_groups(constraints: Constraints, columns: Columns) -> NDArray[np.uint64]:
     """(columns, words): bit g is set if the column's feature is in group g."""
-    if parameters.interaction_groups is None:
+    if constraints.interaction_groups is None:
         return np.zeros((len(columns.features), 0), np.uint64)
-    words = len(parameters.interaction_groups) // 64 + 1
+    words = len(constraints.interaction_groups) // 64 + 1
     bits = np.zeros((columns.n_features, words), np.uint64)
-    for index, features in enumerate(parameters.interaction_groups):
+    for index, features in enumerate(constraints.interaction_groups):
         bits[list(features), index // 64] |= np.uint64(1 << index % 64)
     return bits[columns.features]
 
 
 def tree_rules(
-    parameters: Parameters, objective: Objective, weight_exponent: int, group_words: int
+    params: TrainParams,
+    objective: Objective,
+    constraints: Constraints,
+    weight_exponent: int,
+    group_words: int,
 ) -> np.ndarray:
     return record(
         TREE_RULES,
-        learning_rate=parameters.learning_rate,
-        reg_lambda=parameters.reg_lambda,
-        reg_alpha=parameters.reg_alpha,
-        gamma=parameters.gamma,
-        min_child_weight=parameters.min_child_weight * objective.child_weight,
+        learning_rate=params.learning_rate,
+        reg_lambda=params.reg_lambda,
+        reg_alpha=params.reg_alpha,
+        gamma=params.gamma,
+        min_child_weight=params.min_child_weight * objective.child_weight,
         max_step=objective.max_step,
         category_smoothing=_CATEGORY_SMOOTHING,
         # No child is empty anyway, so a limit of 1 needs no counting.
-        min_samples_leaf=parameters.min_samples_leaf if parameters.min_samples_leaf > 1 else 0,
-        max_depth=parameters.max_depth,
+        min_samples_leaf=params.min_samples_leaf if params.min_samples_leaf > 1 else 0,
+        max_depth=params.max_depth,
         weight_exponent=weight_exponent,
-        monotone=any(parameters.monotone or ()),
+        monotone=constraints.monotone is not None,
         group_words=group_words,
     )
 
 
 def draw_tree(
-    parameters: Parameters, columns: Columns, iteration: int, output: int, n_outputs: int
+    params: TrainParams, columns: Columns, iteration: int, output: int, n_outputs: int
 ) -> tuple[np.ndarray, NDArray[np.int32]]:
     """One tree's TREE_DRAWS record and columns. They depend on no earlier draw."""
-    seed, tree = parameters.seed, iteration * n_outputs + output
+    seed, tree = params.random_state, iteration * n_outputs + output
     chosen = columns.usable_for(iteration, output)
-    if parameters.colsample_bytree < 1 and len(chosen):
+    if params.colsample_bytree < 1 and len(chosen):
         features = columns.usable_features
         keys = draw(key_for(seed, Purpose.COLUMNS, tree), features)
-        kept = _share(parameters.colsample_bytree, len(features))
+        kept = _share(params.colsample_bytree, len(features))
         is_kept = np.zeros(columns.n_features, bool)
         is_kept[features[np.argpartition(keys, kept - 1)[:kept]]] = True
         chosen = chosen[is_kept[columns.features[chosen]]]
     draws = record(
         TREE_DRAWS,
-        row_key=key_for(seed, Purpose.ROWS, iteration) if parameters.subsample < 1 else 0,
-        row_threshold=round(parameters.subsample * 2**32),
-        root_key=key_for(seed, Purpose.NODES, tree) if parameters.colsample_bynode < 1 else 0,
+        row_key=key_for(seed, Purpose.ROWS, iteration) if params.subsample < 1 else 0,
+        row_threshold=round(params.subsample * 2**32),
+        root_key=key_for(seed, Purpose.NODES, tree) if params.colsample_bynode < 1 else 0,
         n_columns=len(chosen),
-        columns_per_node=_share(parameters.colsample_bynode, len(chosen)),
+        columns_per_node=_share(params.colsample_bynode, len(chosen)),
     )
     return draws, chosen
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from gbdist.backends.protocol import Backend, Bins, Schedule
 from gbdist.training.group import Group
-from gbdist.training.params import Parameters
+from gbdist.training.params import TrainParams
 
 _WIDEST_STEP = 512
 _MOST_BLIND_STEPS = 255
@@ -14,12 +14,12 @@ _BEST_FIRST_BYTES = 2**30
 
 
 def plan_schedule(
-    parameters: Parameters, bins: Bins, total_rows: int, group: Group, backend: Backend
+    params: TrainParams, bins: Bins, total_rows: int, group: Group, backend: Backend
 ) -> Schedule:
     """The schedule of every tree of a fit, which is the same on all ranks."""
     budget = int(group.allreduce(np.array([backend.histogram_budget], np.int64), "min")[0])
-    histogram_bytes = len(bins.edges) * (32 if parameters.min_samples_leaf > 1 else 16)
-    depth, max_leaves = parameters.max_depth, parameters.max_leaves
+    histogram_bytes = len(bins.edges) * (32 if params.min_samples_leaf > 1 else 16)
+    depth, max_leaves = params.max_depth, params.max_leaves
     if max_leaves is None or max_leaves >= min(2**depth, total_rows):
         return _level_by_level(depth, total_rows, budget // histogram_bytes)
     subtract = max_leaves * histogram_bytes <= max(budget, _BEST_FIRST_BYTES)

@@ -5,8 +5,7 @@ import pytest
 from sklearn import metrics
 
 from gbdist.training.metrics.base import check_metrics
-from gbdist.training.params import Parameters
-from tests.training.learner import SETTINGS, Rows, fit, predict, problem
+from tests.training.learner import SETTINGS, Rows, fit, params_of, predict, problem
 
 
 def huber(y, predictions, sample_weight):
@@ -16,7 +15,7 @@ def huber(y, predictions, sample_weight):
 
 
 def pinball(y, predictions, **options):
-    each = zip(predictions.T, SETTINGS["quantile"]["quantiles"], strict=True)
+    each = zip(predictions.T, SETTINGS["quantile"]["quantile"], strict=True)
     return np.mean([metrics.mean_pinball_loss(y, p, alpha=q, **options) for p, q in each])
 
 
@@ -50,7 +49,7 @@ DEFINITIONS = {
 def test_metrics_equal_scikit_learns_on_the_pooled_rows(kind):
     evals = [problem(kind, 300, seed=1), problem(kind, 200, seed=2, weighted=True)]
     # So few leaves that many predictions tie.
-    settings = SETTINGS[kind] | {"metrics": tuple(DEFINITIONS[kind]), "n_estimators": 2}
+    settings = SETTINGS[kind] | {"eval_metric": tuple(DEFINITIONS[kind]), "n_estimators": 2}
     fitted = fit(problem(kind), evals, ranks=3, **settings)
     assert fitted.history == fit(problem(kind), evals, **settings).history
     for rows, curves in zip(evals, fitted.history.values(), strict=True):
@@ -66,7 +65,7 @@ def test_ndcg_equals_scikit_learns_with_ties_and_divided_queries(ranks, weighted
     query_weights = np.arange(1.0, 21) if weighted else None
     rows = rows.but(y=rows.y * (rows.queries > 0))  # Nothing in the first query is relevant.
     rows = rows.but(weights=query_weights[rows.queries] if weighted else None)
-    settings = SETTINGS["lambdarank"] | {"metrics": ("ndcg", "ndcg@3"), "n_estimators": 1}
+    settings = SETTINGS["lambdarank"] | {"eval_metric": ("ndcg", "ndcg@3"), "n_estimators": 1}
     fitted = fit(problem("lambdarank"), [rows], ranks=ranks, **settings)
     by_query = np.argsort(rows.queries).reshape(20, 12)
     for name, k in ("ndcg", None), ("ndcg@3", 3):
@@ -78,7 +77,7 @@ def test_ndcg_equals_scikit_learns_with_ties_and_divided_queries(ranks, weighted
 def test_auc_is_pooled_when_each_shard_has_its_own_share_of_positives():
     later = np.arange(2000) >= 1000
     rows = Rows(later[:, None] * 1.0, np.random.default_rng(0).random(2000) < 0.1 + 0.8 * later)
-    fitted = fit(rows, [rows], ranks=2, metrics=("auc",), **SETTINGS["binary"])
+    fitted = fit(rows, [rows], ranks=2, eval_metric=("auc",), **SETTINGS["binary"])
     assert fitted.history["validation_0"]["auc"][-1] == pytest.approx(
         metrics.roc_auc_score(rows.y, later)
     )
@@ -92,7 +91,7 @@ def test_a_callable_sees_all_rows_once_in_their_order(kind):
         calls.append((y, predictions, sample_weight))
         return -len(calls)
 
-    fitted = fit(problem(kind), [rows], ranks=3, metrics=(recorded,), **SETTINGS[kind])
+    fitted = fit(problem(kind), [rows], ranks=3, eval_metric=(recorded,), **SETTINGS[kind])
     assert fitted.history == {"validation_0": {"recorded": [-1, -2, -3, -4, -5]}}
     expected = rows.y, predict(fitted, rows.X), rows.weights
     for seen, wanted in zip(calls[-1], expected, strict=True):
@@ -110,7 +109,7 @@ def test_a_callable_sees_all_rows_once_in_their_order(kind):
 def test_a_metric_that_cannot_be_computed_is_an_error(kind, metric, labels, message):
     evals = [problem(kind, 50).but(y=labels)]
     with pytest.raises((ValueError, TypeError), match=message):
-        fit(problem(kind), evals, ranks=2, metrics=(metric,), **SETTINGS[kind])
+        fit(problem(kind), evals, ranks=2, eval_metric=(metric,), **SETTINGS[kind])
 
 
 @pytest.mark.parametrize(
@@ -127,4 +126,4 @@ def test_a_metric_that_cannot_be_computed_is_an_error(kind, metric, labels, mess
 )
 def test_unsuitable_metrics_are_refused(kind, names, message):
     with pytest.raises(ValueError, match=message):
-        check_metrics(Parameters(metrics=names, **SETTINGS[kind]))
+        check_metrics(*params_of(eval_metric=names, **SETTINGS[kind]))

@@ -2,9 +2,16 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from gbdist.training.objectives.base import check_labels, n_outputs
-from gbdist.training.params import Parameters
-from tests.training.learner import SETTINGS, assert_same, fit, predict, problem, raw_scores
+from gbdist.training.objectives import check_labels
+from tests.training.learner import (
+    SETTINGS,
+    assert_same,
+    fit,
+    params_of,
+    predict,
+    problem,
+    raw_scores,
+)
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
@@ -137,12 +144,12 @@ def test_a_fit_that_diverges_is_an_error():
     ("objective", "label"), [("poisson", -1), ("tweedie", -1), ("gamma", 0), ("lambdarank", -1)]
 )
 def test_labels_outside_the_objectives_range_are_refused(objective, label):
-    check_labels(Parameters(objective), np.array([label + 1.0]))
-    check_labels(Parameters(objective), np.zeros(0))
-    with pytest.raises(ValueError, match=f"{objective}.*eval labels holds {label}"):
-        check_labels(Parameters(objective), np.array([3.0, label]), "eval labels")
+    check_labels(params_of(objective)[0], np.array([label + 1.0]))
+    check_labels(params_of(objective)[0], np.zeros(0))
+    with pytest.raises(ValueError, match=f"{objective}.*y holds {label}"):
+        check_labels(params_of(objective)[0], np.array([3.0, label]))
 
 
 def test_outputs():
-    outputs = {kind: n_outputs(Parameters(**settings)) for kind, settings in SETTINGS.items()}
+    outputs = {kind: params_of(**settings)[1].n_outputs for kind, settings in SETTINGS.items()}
     assert {kind: n for kind, n in outputs.items() if n != 1} == {"quantile": 2, "multiclass": 3}

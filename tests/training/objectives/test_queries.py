@@ -18,7 +18,7 @@ def test_every_rank_sees_its_queries_whole_and_only_divided_ones_travel(name):
     rows = Rows(np.zeros((90, 1)), np.arange(90.0), queries=queries)
 
     def check(group):
-        data = rows.shard(group)
+        data = rows.shard(group).targets
         layout = QueryLayout(data, group)
         members = layout.of_members(data.labels)
         seen = [

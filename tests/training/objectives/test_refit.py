@@ -19,7 +19,7 @@ def first_tree(rows, **settings):
 @pytest.mark.parametrize("quantile", [0.05, 0.5, 0.8])
 def test_a_leaf_is_the_quantile_of_all_ranks_residuals(quantile):
     rows = problem("quantile", weighted=True, levels=(5,))
-    for value, residuals, weights in first_tree(rows, objective="quantile", quantiles=(quantile,)):
+    for value, residuals, weights in first_tree(rows, objective="quantile", quantile=(quantile,)):
         expected = np.quantile(residuals, quantile, weights=weights, method="inverted_cdf")
         assert value == pytest.approx(expected, rel=2**-20, abs=0)
 
@@ -42,7 +42,7 @@ def test_the_narrow_digits_of_large_trees_find_the_same_values(monkeypatch):
 def test_quantiles_cover_their_share_of_new_rows_and_never_cross():
     rows, new = problem("quantile", 4000), problem("quantile", 4000, seed=1)
     quantiles = (0.1, 0.3, 0.5, 0.9)
-    fitted = fit(rows, objective="quantile", quantiles=quantiles, n_estimators=30)
+    fitted = fit(rows, objective="quantile", quantile=quantiles, n_estimators=30)
     predictions = predict(fitted, new.X)
     assert (np.diff(predictions, axis=1) >= 0).all()
     assert (np.diff(raw_scores(fitted, new.X), axis=0) < 0).any()
@@ -63,7 +63,9 @@ def test_robust_losses_ignore_wild_labels(kind):
 @pytest.mark.parametrize("kind", ["absolute_error", "huber", "quantile", "poisson"])
 def test_monotone_constraints_survive_the_refit(kind):
     rows = problem(kind)
-    fitted = fit(rows, monotone=(1, -1, 0, 0, 0), max_depth=5, n_estimators=10, **SETTINGS[kind])
+    fitted = fit(
+        rows, monotone_constraints=(1, -1, 0, 0, 0), max_depth=5, n_estimators=10, **SETTINGS[kind]
+    )
     for feature, direction in (0, 1), (1, -1):
         grid = np.repeat(rows.X[:50], 40, axis=0)
         grid[:, feature] = np.tile(np.linspace(-3, 3, 40), 50)
@@ -80,5 +82,5 @@ def test_a_tree_with_no_sampled_row_adds_nothing():
 
 @pytest.mark.parametrize("labels", [[-0.0, 0.0, 0.0], [-3.0, -2.5, 7.0], [-1e-320, 5e-324, 1e308]])
 def test_a_median_is_found_to_the_bit(labels):
-    rows = refit.Labels(np.array(labels), refit.Weights(None, 0, 3))
-    assert refit.Locator(0.5).of_labels(rows, Group()) == labels[1]
+    rows = refit.LabelResiduals(np.array(labels), refit.Weights(None, 0, 3))
+    assert refit.LeafRefitter(0.5).value_of_labels(rows, Group()) == labels[1]

@@ -7,18 +7,21 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor
+from gbdist.data.shard import Part, Shard
 from gbdist.distributed import DistributedError
-from gbdist.estimators.parameter_checks import make_job
+from gbdist.estimators.fit_parameters import make_train_params
 from gbdist.training.agreement import count_before, shared_errors
+from gbdist.training.context import WorkerContext
 from gbdist.training.group import Group
-from gbdist.training.prepare import datasets as preparation
-from gbdist.training.worker import Part, Shard, fit_rank
+from gbdist.training.params import RunConfig
+from gbdist.training.prepare import datasets
+from gbdist.training.worker import train_worker
 from tests.estimators.problems import assert_same, ranking, regression
 from tests.ranks import run_ranks
 
 
-def job_of(estimator):
-    return make_job(estimator._task, estimator.get_params(), None)
+def params_of(estimator):
+    return make_train_params(estimator._task, estimator.get_params(), None)
 
 
 @pytest.mark.parametrize("kind", [GBDistRegressor, GBDistClassifier, GBDistRanker])
@@ -39,7 +42,8 @@ def test_parts_in_any_place_and_order_give_the_model_of_their_positions(kind, se
 
     def fit(comm):
         own = tuple(part for part, owner in zip(parts, owners, strict=True) if owner == comm.rank)
-        return fit_rank(job_of(estimator), Shard(own), comm, None, 1)
+        context = WorkerContext(comm.rank, comm.world_size, group=Group(comm))
+        return train_worker(params_of(estimator), RunConfig(), context, Shard(own))
 
     estimator.fit(X, y, weights, **({} if qid is None else {"qid": qid}))
     for model in run_ranks(fit, 4):
@@ -58,19 +62,19 @@ def test_a_rank_far_into_a_large_data_set_keeps_its_positions(monkeypatch):
     def behind_others(*arguments):
         return tuple(counts + 2**33 for counts in count_before(*arguments))
 
-    monkeypatch.setattr(preparation, "count_before", behind_others)
+    monkeypatch.setattr(datasets, "count_before", behind_others)
     shard = Shard((Part(*regression(10)),))
-    train = preparation.prepare(job_of(GBDistRegressor()), shard, Group()).train
+    train = datasets.prepare(params_of(GBDistRegressor()), shard, Group(), None).train.targets
     assert train.total_rows == 2**33 + 10
     assert_array_equal(train.global_rows(), 2**33 + np.arange(10))
 
 
 @pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_TOTAL_ROWS"])
 def test_too_many_rows_are_refused(monkeypatch, limit):
-    monkeypatch.setattr(preparation, limit, 19)
+    monkeypatch.setattr(datasets, limit, 19)
     shard = Shard((Part(*regression(10)),) * 2)
     with pytest.raises(ValueError, match=r"20 rows.*the limit is 19"):
-        preparation.prepare(job_of(GBDistRegressor()), shard, Group())
+        datasets.prepare(params_of(GBDistRegressor()), shard, Group(), None)
 
 
 def test_dense_cells_more_than_32_bits_apart(tmp_path):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from gbdist.training.group import Group
-from gbdist.training.params import Parameters
 from gbdist.training.tree.schedule import plan_schedule
-from tests.training.learner import on_ranks
+from tests.training.learner import on_ranks, params_of
 
 BINS = SimpleNamespace(edges=np.zeros(2**16))
 HISTOGRAM = 16 * len(BINS.edges)
@@ -14,7 +13,7 @@ HISTOGRAM = 16 * len(BINS.edges)
 
 def plan(histograms=10**6, rows=10**9, group=None, **parameters):
     backend = SimpleNamespace(histogram_budget=histograms * HISTOGRAM)
-    return plan_schedule(Parameters(**parameters), BINS, rows, group or Group(), backend)
+    return plan_schedule(params_of(**parameters)[0], BINS, rows, group or Group(), backend)
 
 
 @pytest.mark.parametrize("depth", range(1, 12))

@@ -1,4 +1,4 @@
-"""One rank's part of a data set, ready to train on."""
+"""One rank's rows of a data set, checked and encoded."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,13 @@ from gbdist.data.matrix import Matrix
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
-    """Validated and encoded rows; there may be none.
+class Targets:
+    """All that comes with a rank's rows besides their features. There may be no rows.
 
-    All ranks agree on the form of the matrix (dense or sparse), its columns, and which of the
-    optional arrays are present. Rows of weight 0 are gone, and are not numbered.
+    All ranks agree on which of the optional arrays are present. Rows of weight 0 are gone, and are
+    not numbered.
     """
 
-    matrix: Matrix
     labels: NDArray[np.float64]  # Contiguous and finite; for a classifier, class codes.
     # (global start, length) of each stretch of consecutive rows, in local order.
     runs: NDArray[np.int64]
@@ -36,3 +35,11 @@ class Dataset:
         ends = np.cumsum(self.runs[:, 1])
         shifts = self.runs[:, 0] - (ends - self.runs[:, 1])
         return rows + shifts[np.searchsorted(ends, rows, side="right")]
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedRows:
+    """All ranks agree on the matrix's columns, and on whether it is dense or sparse."""
+
+    matrix: Matrix
+    targets: Targets

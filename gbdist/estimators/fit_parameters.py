@@ -1,0 +1,85 @@
+"""From an estimator's parameters to those of a fit, with the checks that involve several."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gbdist._alerts import warn
+from gbdist.estimators import aliases
+from gbdist.model.model import Model, Task
+from gbdist.training.objectives import objective_names
+from gbdist.training.parameter_checks import (
+    CALLABLE_PREFIX,
+    ParameterError,
+    named_gpus,
+    refuse,
+    to_plain,
+)
+from gbdist.training.params import RunConfig, TrainParams, check_values
+
+
+def make_train_params(task: Task, given: Mapping[str, Any], fitted: Model | None) -> TrainParams:
+    """`fitted` is the model that a warm start would continue."""
+    values = check_values(TrainParams, given)
+    seed = None if given["random_state"] is None else values["random_state"]
+    params = TrainParams(
+        **values,
+        task=task,
+        objective=given["objective"],
+        init_model=fitted if values["warm_start"] else None,
+        recorded=to_plain({**given, "random_state": seed, "callbacks": None}),
+    )
+    _check_names(params)
+    uses_quantile = params.objective == "quantile" or "pinball" in (params.eval_metric or ())
+    if params.quantile != (0.5,) and not uses_quantile:
+        warn("quantile has no effect without objective='quantile'.")
+    if params.init_model is not None:
+        _check_warm_start(params.init_model, params)
+    return params
+
+
+def make_run_config(given: Mapping[str, Any]) -> RunConfig:
+    config = RunConfig(**check_values(RunConfig, given))
+    gpus = named_gpus(config.device)
+    if gpus is not None and config.n_workers not in (None, len(gpus)):
+        raise ParameterError(
+            f"device={config.device!r} names {len(gpus)} GPU(s), but n_workers={config.n_workers} "
+            "and each worker needs its own. Leave n_workers out, or use device='cuda'."
+        )
+    return config
+
+
+def _check_names(params: TrainParams) -> None:
+    objective, names = params.objective, objective_names(params.task)
+    if not (callable(objective) or (isinstance(objective, str) and objective in names)):
+        wanted = f"{', '.join(map(repr, names))} or a callable for {params.task}"
+        refuse("objective", wanted, objective, _hint(objective, aliases.OBJECTIVES))
+    for metric in params.eval_metric or ():
+        if hint := _hint(metric, aliases.METRICS):
+            refuse("eval_metric", "a callable or one of gbdist's metrics", metric, hint)
+
+
+def _hint(value: Any, ours: Mapping[str, str]) -> str:
+    if not isinstance(value, str):
+        return ""
+    if value.startswith(CALLABLE_PREFIX):
+        return "A model file holds no code, so give the function again with set_params."
+    return f"In gbdist, that is {ours[value.lower()]!r}." if value.lower() in ours else ""
+
+
+def _check_warm_start(previous: Model, params: TrainParams) -> None:
+    done = previous.forest.n_rounds
+    if params.n_estimators < done:
+        raise ParameterError(
+            f"With warm_start, n_estimators counts all rounds, so it must be at least the {done} "
+            f"that the model has; got {params.n_estimators}."
+        )
+    for name in ("objective", *["quantile"] * (params.objective == "quantile")):
+        now = params.recorded[name]
+        before = previous.parameters.get(name, now)
+        if np.ravel(before).tolist() != np.ravel(now).tolist():
+            raise ParameterError(
+                f"warm_start cannot change {name} from {before!r} to {now!r}. "
+                "Fit anew with warm_start=False, or pass the old raw scores as base_margin."
+            )

@@ -1,0 +1,39 @@
+"""The loss for orders within queries."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gbdist.backends.protocol import Backend, Floats, Trainer
+from gbdist.backends.records import LossKind
+from gbdist.data.targets import Targets
+from gbdist.training.group import Group
+from gbdist.training.objectives.base import Objective, refuse_negative_labels
+from gbdist.training.objectives.queries import QueryLayout
+from gbdist.training.weights import Weights
+
+
+class LambdaRank(Objective):
+    name = "lambdarank"
+    task = "ranking"
+    kind = LossKind.SUPPLIED
+    default_metric = "ndcg"
+
+    @classmethod
+    def check_labels(cls, labels: Floats) -> None:
+        refuse_negative_labels(cls.name, labels)
+
+    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        return np.zeros(1)  # A constant changes no order.
+
+    def gradient_source(
+        self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
+    ) -> Callable[[], None]:
+        layout = QueryLayout(targets, group)
+        gradients = backend.lambdarank(trainer, layout.for_training(targets.labels))
+
+        def supply() -> None:
+            shared = gradients.shared_scores() if layout.has_divided_queries else np.zeros(0)
+            gradients.supply(layout.exchange(shared))
+
+        return supply

@@ -1,0 +1,101 @@
+"""Losses for quantities."""
+
+import math
+
+import numpy as np
+
+from gbdist.backends.protocol import Floats
+from gbdist.backends.records import LossKind
+from gbdist.data.targets import Targets
+from gbdist.numerics.arithmetic import log
+from gbdist.training.group import Group
+from gbdist.training.objectives.base import LEAST_MEAN, Objective, refuse_negative_labels
+from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
+from gbdist.training.params import TrainParams
+from gbdist.training.weights import Weights
+
+
+class SquaredError(Objective):
+    name = "squared_error"
+    kind = LossKind.SQUARED_ERROR
+    default_metric = "rmse"
+
+
+class _Refitted(Objective):
+    """A loss with no useful hessian. It starts from the value that one leaf of all rows gets."""
+
+    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        labels = LabelResiduals(targets.labels, weights)
+        return np.array([refitter.value_of_labels(labels, group) for refitter in self.refitters])
+
+
+class AbsoluteError(_Refitted):
+    name = "absolute_error"
+    kind = LossKind.QUANTILE
+    default_metric = "mae"
+    bounds = (1.0, 1.0)
+    refitters = (LeafRefitter(0.5),)
+
+
+class Huber(_Refitted):
+    name = "huber"
+    kind = LossKind.HUBER
+    default_metric = "huber"
+
+    def __init__(self, params: TrainParams, n_classes: int) -> None:
+        self.parameter = params.huber_delta
+        self.refitters = (LeafRefitter(0.5, params.huber_delta),)
+
+
+class Quantile(_Refitted):
+    name = "quantile"
+    kind = LossKind.QUANTILE
+    default_metric = "pinball"
+    bounds = (1.0, 1.0)
+
+    def __init__(self, params: TrainParams, n_classes: int) -> None:
+        self.refitters = tuple(map(LeafRefitter, params.quantile))
+        self.n_outputs = len(self.refitters)
+        self.link = "sorted" if self.n_outputs > 1 else "identity"
+
+
+class _LogLink(Objective):
+    link = "exp"
+    # A Newton step has no bound here: a leaf of small gamma labels could ask for any.
+    max_step = 1.0
+
+    @classmethod
+    def check_labels(cls, labels: Floats) -> None:
+        refuse_negative_labels(cls.name, labels)
+
+    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        return log(np.array([weights.mean(targets.labels, group) or LEAST_MEAN]))
+
+
+class Poisson(_LogLink):
+    name = "poisson"
+    kind = LossKind.POISSON
+    default_metric = "poisson_deviance"
+
+
+class Gamma(_LogLink):
+    name = "gamma"
+    kind = LossKind.GAMMA
+    default_metric = "gamma_deviance"
+
+    @classmethod
+    def check_labels(cls, labels: Floats) -> None:
+        if (least := labels.min(initial=math.inf)) <= 0:
+            raise ValueError(
+                f"objective='gamma' needs positive labels, but y holds {least}. "
+                "For labels that can be 0, use objective='tweedie'."
+            )
+
+
+class Tweedie(_LogLink):
+    name = "tweedie"
+    kind = LossKind.TWEEDIE
+    default_metric = "tweedie_deviance"
+
+    def __init__(self, params: TrainParams, n_classes: int) -> None:
+        self.parameter = params.tweedie_power
