@@ -1,7 +1,9 @@
-"""Imports point one way, and cost nothing that the user did not ask for."""
+"""The layout: imports point one way, folders stay small, and a name means one thing."""
 
 import ast
+import re
 import sys
+from collections import Counter, defaultdict
 from importlib.util import resolve_name
 
 import pytest
@@ -48,6 +50,41 @@ def test_imports_point_down(part):
         for name in imported_names(path)
         if f"{name}.".startswith(forbidden)
     ]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imported_modules(path):
+    """For `from a import b`, that is `a.b` if it is a module, and otherwise `a`."""
+    for name in imported_names(path):
+        yield name if name in MODULES.values() else name.rpartition(".")[0]
+
+
+MODULES = {path: module_name(path) for path in sorted((ROOT / "gbdist").rglob("*.py"))}
+KERNELS = [path for path in sorted((ROOT / "kernels").rglob("*.*")) if path.suffix != ".txt"]
+
+
+def test_no_folder_has_more_than_about_15_source_files():
+    files = [path for path in [*MODULES, *KERNELS] if path.name != "__init__.py"]
+    sizes = Counter(str(path.parent.relative_to(ROOT)) for path in files)
+    assert not {folder: size for folder, size in sizes.items() if size > 16}
+
+
+def repeated(definitions):
+    files = defaultdict(set)
+    for name, path in definitions:
+        files[name].add(str(path.relative_to(ROOT)))
+    return {name: sorted(paths) for name, paths in files.items() if len(paths) > 1}
+
+
+def test_two_kernel_types_share_a_name_only_if_they_are_the_cpus_and_the_gpus_of_one_thing():
+    definition = re.compile(r"^(?:struct|class) (?:alignas\(\d+\) )?(\w+)[ ;]", re.MULTILINE)
+    names = ((name, path) for path in KERNELS for name in definition.findall(path.read_text()))
+    for name, files in repeated(names).items():
+        stems = {file.partition(".")[0].replace("/cuda/", "/cpu/") for file in files}
+        assert len(stems) == 1, (name, files)
 
 
 def test_the_oracle_shares_only_declarations_with_the_backends():

@@ -15,6 +15,7 @@ from gbdist.gpu.compiler import kernels_root, read_sources
 _NUMBERS = {"u8": "u1", "u16": "u2", "i32": "i4", "u32": "u4", "i64": "i8", "u64": "u8"}
 _NUMBERS |= {"float": "f4", "double": "f8"}
 _POINTER = np.dtype(np.uint64)
+_STRUCT = re.compile(r"\nstruct (?:alignas\(\d+\) )?(\w+) {\n(.*?)\n};", re.DOTALL)
 _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(\w+)\])?")
 
 
@@ -28,11 +29,15 @@ def _code_of(file: str) -> str:
     return re.sub("//.*", "", "\n".join(read_sources(kernels_root() / file).values()))
 
 
+@cache
+def _struct_bodies(code: str) -> dict[str, str]:
+    return dict(_STRUCT.findall(code))
+
+
 def _parse_struct(code: str, name: str) -> np.dtype:
-    found = re.search(rf"^struct (?:alignas\(\d+\) )?{name} {{$(.*?)^}};", code, re.M | re.S)
-    if found is None:
+    if name not in _struct_bodies(code):
         raise ValueError(f"{name} is neither a number nor a plain struct of this file.")
-    body, n_replaced = found[1], 1
+    body, n_replaced = _struct_bodies(code)[name], 1
     while n_replaced:  # Remove the bodies of methods, from the inside out.
         body, n_replaced = re.subn(r"{[^{}]*}", ";", body)
     declarations = (" ".join(text.split()) for text in body.split(";"))
@@ -54,5 +59,5 @@ def _parse_field(code: str, declaration: str) -> tuple[str, np.dtype, tuple[int,
         dtype = np.dtype(_NUMBERS[kind]) if kind in _NUMBERS else _parse_struct(code, kind)
     if length is None:
         return name, dtype, ()
-    constant = re.search(rf"\bconstexpr \w+ {length} = (\d+);", code)
+    constant = re.search(rf"constexpr \w+ {length} = (\d+);", code)
     return name, dtype, (int(constant[1] if constant else length),)

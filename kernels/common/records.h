@@ -69,7 +69,8 @@ struct Node {
                    // needs.
 };
 
-// The parameters that shape a tree, in the user's units.
+// The parameters that shape a tree, in the user's units. gbdist/training/tree/rules.py fills a
+// field from the training parameter of the same name, unless it derives the value itself.
 struct TreeRules {
   double learning_rate;
   double reg_lambda;

@@ -132,4 +132,4 @@ def test_a_constant_has_the_same_value(name):
 )
 def test_a_struct_that_is_not_plain_is_refused(body, message):
     with pytest.raises(ValueError, match=message):
-        layouts._parse_struct(f"struct Record {{\n{body}\n}};", "Record")
+        layouts._parse_struct(f"\nstruct Record {{\n{body}\n}};", "Record")

@@ -43,7 +43,7 @@ def use(model):
     assert_array_equal(cpu_forest.apply(pool, forest, X), plain_leaves(forest, X))
     cpu_forest.predict(pool, forest, csr_array(X))
     scores = np.zeros((forest.n_outputs, 5))
-    cpu_forest._prepare(forest).native.add_scores(pool, native_matrix(X), 0, 5, scores, sliced=True)
+    cpu_forest._compile(forest).native.add_scores(pool, native_matrix(X), 0, 5, scores, sliced=True)
     with np.errstate(all="ignore"):
         cpu_forest.shap_values(pool, forest, X)
     inspection.tree_table(model), inspection.importances(model)

@@ -62,13 +62,13 @@ def shap_values(pool: Any, forest: Forest, matrix: Matrix) -> NDArray[np.float64
     result = plan.empty_result(*matrix.shape)
     for table in plan.tables():
         passes, entries = as_bytes(table.passes), as_bytes(table.entries)
-        kernel = partial(_prepare(forest).native.add_shap, passes=passes, entries=entries)
+        kernel = partial(_compile(forest).native.add_shap, passes=passes, entries=entries)
         _run(kernel, pool, matrix, result, len(table.entries))
     return result
 
 
 @dataclass(frozen=True)
-class _Costs:
+class _PredictionCosts:
     """Rough nanoseconds, as measured on an AMD EPYC. They choose a kernel, never a result."""
 
     walk_per_row: float
@@ -94,41 +94,41 @@ class _Costs:
         )
 
 
-class _Prepared:
-    """A forest in the extension, which keeps the layouts that it makes."""
+class _CompiledForest:
+    """A forest in the extension, which lays it out for each kernel on first use."""
 
     def __init__(self, forest: Forest) -> None:
         self.native = native.Forest(
             as_bytes(forest.nodes), forest.tree_starts, forest.category_bits, forest.n_outputs
         )
-        self._costs: _Costs | None = None
+        self._costs: _PredictionCosts | None = None
         self._savings = 0.0
 
     def should_slice(self, forest: Forest, n_rows: int) -> bool:
-        """Whether that is quicker, and all calls so far would have repaid preparing it."""
+        """Whether the sliced kernel is faster, and all calls so far would repay preparing it."""
         if n_rows < _MIN_SLICED_ROWS or (forest.n_trees < 2 and not len(forest.category_bits)):
             return False
-        costs = self._costs = self._costs or _Costs.of(forest)
+        costs = self._costs = self._costs or _PredictionCosts.of(forest)
         saving = n_rows * costs.walk_per_row - _whole_slices(n_rows) * costs.slice_per_row
         self._savings += max(saving, 0)
         return saving > 0 and self._savings > costs.preparing_slices
 
 
-_prepared: WeakKeyDictionary[Forest, _Prepared] = WeakKeyDictionary()
+_compiled: WeakKeyDictionary[Forest, _CompiledForest] = WeakKeyDictionary()
 
 
-def _prepare(forest: Forest) -> _Prepared:
-    prepared = _prepared.get(forest)
-    if prepared is None:
-        prepared = _prepared[forest] = _Prepared(forest)
-    return prepared
+def _compile(forest: Forest) -> _CompiledForest:
+    compiled = _compiled.get(forest)
+    if compiled is None:
+        compiled = _compiled[forest] = _CompiledForest(forest)
+    return compiled
 
 
 def _find_leaves(
     method: Callable[..., None], pool: Any, forest: Forest, matrix: Matrix, results: np.ndarray
 ) -> None:
-    prepared = _prepare(forest)
-    kernel = partial(method, prepared.native, sliced=prepared.should_slice(forest, matrix.shape[0]))
+    compiled = _compile(forest)
+    kernel = partial(method, compiled.native, sliced=compiled.should_slice(forest, matrix.shape[0]))
     _run(kernel, pool, matrix, results, _VISITS_PER_WALK * forest.n_trees)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends import open_backend
+from gbdist.backends.cpu import CpuBackend
 from gbdist.backends.cuda import binning
 from gbdist.backends.cuda import forest as device_forest
 from gbdist.backends.cuda.edges import CudaEdgeFinder
@@ -64,7 +64,7 @@ class CudaBackend:
         if isinstance(matrix, DeviceMatrix):
             return binning.survey(self.stream, matrix, limit)
         # The host reads its own memory faster than it could send it over a second time.
-        with closing(open_backend(None, self.n_threads)) as host:
+        with closing(CpuBackend(self.n_threads)) as host:
             return host.survey(matrix, limit)
 
     def device_edge_finder(self) -> CudaEdgeFinder:

@@ -14,7 +14,7 @@ _BATCH_NODES = 1 << 13
 
 
 @dataclass(frozen=True, eq=False)
-class _Batch:
+class _TreeBatch:
     nodes: np.ndarray
     sizes: Integers
     sets: list[bytes]  # Of the category splits, in order.
@@ -52,7 +52,7 @@ class ForestBuilder:
         # Cuts from other rows are dropped: they would keep a restart from using the new ones.
         cuts = columns.cuts_that_hold(start)
         self._batches = [
-            _Batch(start.nodes, np.diff(start.tree_starts), category_sets(start), cuts)
+            _TreeBatch(start.nodes, np.diff(start.tree_starts), category_sets(start), cuts)
         ]
         self._counted = 1  # The later batches count this rank's rows only.
         self._waiting: list[GrownTree] = []
@@ -92,7 +92,7 @@ class ForestBuilder:
             self._batches.append(_convert(self._waiting, self._columns))
             self._waiting, self._waiting_nodes = [], 0
 
-    def _join(self, batches: list[_Batch]) -> Forest:
+    def _join(self, batches: list[_TreeBatch]) -> Forest:
         nodes = _concatenate([batch.nodes for batch in batches])
         sizes = np.concatenate([batch.sizes for batch in batches])
         sets = [words for batch in batches for words in batch.sets]
@@ -105,7 +105,7 @@ def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
     return np.frombuffer(bytearray().join(part.tobytes() for part in parts), parts[0].dtype)
 
 
-def _convert(trees: list[GrownTree], columns: Columns) -> _Batch:
+def _convert(trees: list[GrownTree], columns: Columns) -> _TreeBatch:
     grown = _concatenate([tree.nodes for tree in trees])
     counts = np.concatenate([tree.row_counts for tree in trees])
     sizes = np.array([len(tree.nodes) for tree in trees])
@@ -132,7 +132,7 @@ def _convert(trees: list[GrownTree], columns: Columns) -> _Batch:
     nodes["left"][inner] = places[lefts[sources]]
     nodes["gain"][inner] = grown["gain"][sources]
     sets, cuts = columns.describe_splits(grown.take(sources)["split"], nodes, inner)
-    return _Batch(nodes, sizes, sets, cuts)
+    return _TreeBatch(nodes, sizes, sets, cuts)
 
 
 def _levels(roots: Integers, lefts: Integers) -> list[Integers]:

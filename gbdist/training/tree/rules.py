@@ -31,22 +31,21 @@ def tree_rules(
     weight_exponent: int,
     group_words: int,
 ) -> np.ndarray:
-    return record(
-        TREE_RULES,
-        learning_rate=params.learning_rate,
-        reg_lambda=params.reg_lambda,
-        reg_alpha=params.reg_alpha,
-        gamma=params.gamma,
-        min_child_weight=params.min_child_weight * objective.child_weight,
-        max_step=objective.max_step,
-        category_smoothing=_CATEGORY_SMOOTHING,
-        # No child is empty anyway, so a limit of 1 needs no counting.
-        min_samples_leaf=params.min_samples_leaf if params.min_samples_leaf > 1 else 0,
-        max_depth=params.max_depth,
-        weight_exponent=weight_exponent,
-        monotone=constraints.monotone is not None,
-        group_words=group_words,
-    )
+    """The TREE_RULES record. A field that is not derived here is the parameter of its name."""
+    # No child is empty anyway, so a limit of 1 needs no counting.
+    min_samples_leaf = params.min_samples_leaf if params.min_samples_leaf > 1 else 0
+    derived = {
+        "min_child_weight": params.min_child_weight * objective.child_weight,
+        "max_step": objective.max_step,
+        "category_smoothing": _CATEGORY_SMOOTHING,
+        "min_samples_leaf": min_samples_leaf,
+        "weight_exponent": weight_exponent,
+        "monotone": constraints.monotone is not None,
+        "group_words": group_words,
+    }
+    names = TREE_RULES.names or ()
+    given = {name: getattr(params, name) for name in names if name not in derived}
+    return record(TREE_RULES, **given, **derived)
 
 
 def draw_tree(

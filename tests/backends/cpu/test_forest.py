@@ -58,7 +58,7 @@ def make_case(name, n_rows, dtype):
 
 @pytest.fixture(params=[False, True], ids=["walked", "sliced"])
 def each_kernel(request, monkeypatch):
-    monkeypatch.setattr(cpu_forest._Prepared, "should_slice", lambda *_: request.param)
+    monkeypatch.setattr(cpu_forest._CompiledForest, "should_slice", lambda *_: request.param)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -95,7 +95,7 @@ def test_every_number_of_thresholds(each_kernel):
 def test_other_instruction_sets_slice_alike(instructions):
     script = """if True:
         from tests.backends.cpu.test_forest import *
-        cpu_forest._Prepared.should_slice = lambda *_: True
+        cpu_forest._CompiledForest.should_slice = lambda *_: True
         check_every_number_of_thresholds()
         for name in "extreme", "float32 thresholds", "categories", "deep":
             for dtype in np.float32, np.float64:
@@ -110,11 +110,11 @@ def test_other_instruction_sets_slice_alike(instructions):
 
 def test_slices_are_used_once_they_pay():
     forest = make_case("full", 1, np.float32)[0]
-    prepared = cpu_forest._Prepared(forest)
-    assert not prepared.should_slice(forest, 512)
-    assert any(prepared.should_slice(forest, 512) for _ in range(100))
-    assert not prepared.should_slice(forest, 1)
-    assert cpu_forest._Prepared(forest).should_slice(forest, 100_000)
+    compiled = cpu_forest._CompiledForest(forest)
+    assert not compiled.should_slice(forest, 512)
+    assert any(compiled.should_slice(forest, 512) for _ in range(100))
+    assert not compiled.should_slice(forest, 1)
+    assert cpu_forest._CompiledForest(forest).should_slice(forest, 100_000)
 
 
 @pytest.mark.parametrize("n_leaves", [2**16, 2**16 + 1])
@@ -125,11 +125,11 @@ def test_trees_on_both_sides_of_the_limit_for_slices(n_leaves):
     nodes["left"] = np.where(inner, 2 * np.arange(len(nodes)) + 1, -1)
     tree = replace(Forest.empty(np.zeros(1)), nodes=nodes, tree_starts=np.array([0, len(nodes)]))
     forest, X = Forest.concatenate([tree, tree]), rng.normal(size=(600, 17))
-    is_sliceable = np.isfinite(cpu_forest._Costs.of(forest).slice_per_row)
+    is_sliceable = np.isfinite(cpu_forest._PredictionCosts.of(forest).slice_per_row)
     assert is_sliceable == (n_leaves == 2**16)
     leaves, matrix = np.empty((600, 2), np.int32), native_matrix(X)
-    prepared = cpu_forest._prepare(forest).native
-    prepared.find_leaves(native.ThreadPool(1), matrix, 0, 600, leaves, sliced=bool(is_sliceable))
+    compiled = cpu_forest._compile(forest).native
+    compiled.find_leaves(native.ThreadPool(1), matrix, 0, 600, leaves, sliced=bool(is_sliceable))
     assert_array_equal(leaves, plain_leaves(forest, X))
 
 
@@ -181,7 +181,7 @@ def test_threads_share_a_forest(each_kernel):
 
 def test_a_forest_is_prepared_once_and_released_with_it():
     forest = random_forest(0)
-    assert cpu_forest._prepare(forest) is cpu_forest._prepare(forest)
+    assert cpu_forest._compile(forest) is cpu_forest._compile(forest)
     nodes = weakref.ref(forest.nodes)
     del forest
     gc.collect()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gbdist import GBDistRegressor
+from gbdist import GBDistRanker, GBDistRegressor
 from gbdist.backends.cuda import matrix as device_matrix
 from gbdist.backends.cuda.records import TREE, Argument
 from tests.backends.cuda.problems import (
@@ -103,6 +103,14 @@ def test_a_fit_allocates_nothing_after_its_first_round(emulator, parameters):
 
 def test_a_round_of_a_fit_reads_its_tree_and_its_metric_and_no_more(emulator):
     assert np.diff(counts_by_round(emulator, n_columns=6, max_depth=8)[:, 1]).tolist() == [2] * 3
+
+
+def test_a_round_of_lambdarank_reads_only_its_tree(emulator):
+    X, counts = np.random.default_rng(0).random((300, 4)), []
+    callbacks = [lambda state: counts.append(emulator.counters.host_reads)]
+    ranker = GBDistRanker(n_estimators=4, max_depth=3, device="cuda", callbacks=callbacks)
+    ranker.fit(X, (3 * X[:, 0]).round(), qid=np.arange(300) // 20)
+    assert np.diff(counts).tolist() == [1] * 3
 
 
 def test_memory_for_each_row_and_its_release(emulator, monkeypatch):
