@@ -78,7 +78,7 @@ class GpuChecks:
     def _reason_to_skip(self) -> str | None:
         if not self._count:
             return "not tried, without a usable GPU"
-        if (job := read_job()).launcher and job.world_size != 1:
+        if read_job().has_peers:
             return "not tried, as other ranks may be using these GPUs. Run doctor as one process"
         return None
 

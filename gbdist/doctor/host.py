@@ -73,7 +73,7 @@ def interfaces() -> Findings:
 
 def launcher() -> Findings:
     job = read_job()
-    yield f"{job.launcher}, rank {job.rank} of {job.world_size}" if job.launcher else "none found"
+    yield str(job) if job.launcher else "none found"
     if resolve_token(None):
         yield "GBDIST_TOKEN is set"
     elif job.single_host is False:

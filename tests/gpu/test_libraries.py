@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -93,13 +94,18 @@ def test_an_all_reduce_sums_what_the_side_stream_wrote(library):
     def peer():
         with join(1) as comm:
             buffers = [comm.stream.to_device(10 * VALUES) for _ in range(2)]
-            return [comm.stream.download(comm.allreduce(buffer)) for buffer in buffers]
+            return [comm.stream.download(allreduce(comm, buffer)) for buffer in buffers]
 
-    store = MemoryStore()
+    def allreduce(comm, buffer):
+        # The library's allocations could wait for a collective that the peer had already started.
+        prepared.wait(timeout=60)
+        return comm.allreduce(buffer)
+
+    store, prepared = MemoryStore(), threading.Barrier(2)
     with ThreadPoolExecutor(1) as pool:
         theirs = pool.submit(peer)
         with join(0) as comm:
-            ours = [library.start_read(comm.allreduce(*library.late(VALUES)))() for _ in range(2)]
+            ours = [library.start_read(allreduce(comm, *library.late(VALUES)))() for _ in range(2)]
         np.testing.assert_array_equal(ours + theirs.result(), 4 * [11 * VALUES])
 
 
@@ -193,9 +199,9 @@ def test_free_memory_counts_the_pool_that_is_in_use(emulator, async_pool, monkey
 
 def test_the_extras_let_cupy_compile_a_raw_kernel():
     """CuPy refuses to compile without CUDA's headers. A toolkit on this machine must not count."""
-    from cuda.pathfinder import locate_nvidia_header_directory
-
     if not ON_REAL_GPU:
+        from cuda.pathfinder import locate_nvidia_header_directory
+
         assert locate_nvidia_header_directory("cudart").found_via == "site-packages"
     for source in (SCALE_SOURCE, DELAY_SOURCE):
         assert compiler.compile_sources({"raw.cu": source}, ["--gpu-architecture=sm_90"]).cubin
