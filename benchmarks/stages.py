@@ -24,10 +24,10 @@ from benchmarks import report, workloads
 from benchmarks.libraries import DEPTH, TREES, classifier
 from gbdist.backends.cpu.trainer import CpuTrainer
 from gbdist.backends.protocol import TreeSpec
-from gbdist.training import booster
+from gbdist.training import booster, worker
 
 STAGES = {
-    "binning": ["find_bins", "__init__"],
+    "binning": ["bin_rows", "__init__"],
     "gradients": ["measure_derivatives", "round_derivatives"],
     "histograms": ["build_histograms"],
     "split search": ["find_splits"],
@@ -52,12 +52,13 @@ def timed_fit(X: Any, y: Any, threads: int, *, apart: bool, **changes: Any) -> t
         return TreeSpec(*fields, distributed=apart)
 
     stage_of = {name: stage for stage, names in STAGES.items() for name in names}
-    find_bins = timed(booster.find_bins, stage_of.pop("find_bins"))
+    bin_rows = timed(worker.bin_rows, stage_of.pop("bin_rows"))
     methods = {name: timed(getattr(CpuTrainer, name), stage) for name, stage in stage_of.items()}
     estimator = classifier("gbdist", TREES, threads, X).set_params(**changes)
     with (
         mock.patch.multiple(CpuTrainer, **methods),
-        mock.patch.multiple(booster, find_bins=find_bins, TreeSpec=tree_spec),
+        mock.patch.multiple(booster, TreeSpec=tree_spec),
+        mock.patch.multiple(worker, bin_rows=bin_rows),
     ):
         timed(estimator.fit, "whole fit")(X, y)
     return estimator, dict(seconds)

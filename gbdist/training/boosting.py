@@ -6,23 +6,22 @@ import numpy as np
 
 from gbdist._alerts import warn
 from gbdist.backends.protocol import Backend
-from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
+from gbdist.training.binning.passes import BinningResult
 from gbdist.training.booster import Booster
 from gbdist.training.diagnosis import why_nothing_was_learnt
 from gbdist.training.group import Group
 from gbdist.training.metrics.evaluation import Evaluation
-from gbdist.training.objectives.base import Objective
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState, Callback, Observer, RoundState
 from gbdist.training.tree.forest_builder import ForestBuilder
-from gbdist.training.weights import Weights
 
 
 def boost(
     params: TrainParams,
     data: TrainingData,
+    binned: BinningResult,
     group: Group,
     backend: Backend,
     start: BoostingState | None = None,
@@ -32,15 +31,14 @@ def boost(
     """Train on all ranks' rows until there are `n_estimators` rounds or the fit is stopped.
 
     Every rank returns the same state. Going on from a `start` that any group reached on the same
-    rows gives what an unbroken fit would.
+    rows gives what an unbroken fit would; `binned` must hold the rows' scores under its trees.
     """
-    objective, targets = data.objective, data.train.targets
-    weights = Weights.of(targets, group)
+    objective = data.objective
     if start is None:
-        start = _beginning(objective, targets, weights, group)
+        start = _beginning(data, group)
     evaluation = Evaluation(params, objective, data.evals, start, group, backend)
-    booster = Booster(params, data, weights, start.forest, group, backend)
-    builder = ForestBuilder(start.forest, booster.columns, group)
+    booster = Booster(params, data, binned, start.forest, group, backend)
+    builder = ForestBuilder(start.forest, binned.columns, group)
     any_callbacks = group.any(bool(callbacks))
     stopped = start.stopped
 
@@ -62,16 +60,15 @@ def boost(
 
     result = state_so_far()
     evaluation.warn_if_blind()
-    if reason := why_nothing_was_learnt(result.forest, params, data, booster.columns, group):
+    if reason := why_nothing_was_learnt(result.forest, params, data, binned.columns, group):
         warn(f"The model learnt nothing from X: {reason}")
     return result
 
 
-def _beginning(
-    objective: Objective, targets: Targets, weights: Weights, group: Group
-) -> BoostingState:
-    if targets.margins is None:
-        score = objective.base_score(targets, weights, group)
+def _beginning(data: TrainingData, group: Group) -> BoostingState:
+    objective = data.objective
+    if data.targets.margins is None:
+        score = objective.base_score(data.targets, data.weights, group)
     else:
         score = np.zeros(objective.n_outputs)
     return BoostingState(Forest.empty(score), objective.link, {}, None)

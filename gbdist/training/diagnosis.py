@@ -19,7 +19,7 @@ def why_nothing_was_learnt(
     forest: Forest, params: TrainParams, data: TrainingData, columns: Columns, group: Group
 ) -> str | None:
     """None if the forest did learn, or if the labels held nothing to learn. All ranks call it."""
-    objective, train = data.objective, data.train.targets
+    objective, train = data.objective, data.targets
     roots = forest.nodes.take(forest.tree_starts[:-1])
     if len(roots) == 0:
         return None
@@ -58,7 +58,7 @@ def _why_steps_vanish(
 
 
 def _why_no_split(params: TrainParams, data: TrainingData, cover: float) -> str:
-    train = data.train.targets
+    train = data.targets
     sampled = train.total_rows * params.subsample
     if sampled < 2 and params.subsample < 1:
         return (

@@ -9,6 +9,7 @@ from gbdist.backends import open_backend
 from gbdist.data.shard import Shard
 from gbdist.model.model import Model
 from gbdist.training.agreement import aborting, require_equal
+from gbdist.training.binning.passes import bin_rows
 from gbdist.training.boosting import boost
 from gbdist.training.checkpoint.checkpointer import Checkpointer
 from gbdist.training.checkpoint.journal import JournalEntry
@@ -37,16 +38,16 @@ def train_worker(
     with aborting(group):
         require_equal(group, _facts(params, shard))
         data = prepare(params, shard, group, context.device)
-        with (
-            closing(
-                open_backend(context.device, context.n_threads, group.comm, config.timeout)
-            ) as backend,
-            progress_bar(config.verbose if group.rank == 0 else False, params.n_estimators) as bars,
-        ):
-            checkpointer = Checkpointer(config, context, report)
-            start = checkpointer.resume(params, data, backend)
+        backend = open_backend(context.device, context.n_threads, group.comm, config.timeout)
+        verbose, callbacks = group.rank == 0 and config.verbose, config.callbacks or ()
+        with closing(backend), progress_bar(verbose, params.n_estimators) as bars:
+            checkpointer = Checkpointer(params, config, context, report)
+            # Trees from other data are scored on the raw rows, so they are read before binning.
+            start = checkpointer.load(data, backend)
+            binned = bin_rows(params, data, group, backend, start, with_digest=checkpointer.is_on)
+            checkpointer.resume(binned.data)
             observers = [checkpointer.add_round, *observers, *bars]
-            state = boost(params, data, group, backend, start, config.callbacks or (), observers)
+            state = boost(params, data, binned, group, backend, start, callbacks, observers)
         checkpointer.save(state)
     return _make_model(params, data, state)
 
@@ -72,5 +73,5 @@ def _make_model(params: TrainParams, data: TrainingData, state: BoostingState) -
         params.recorded,
         state.history,
         state.best_iteration,
-        trained_on_sparse=data.is_sparse,
+        trained_on_sparse=data.source.size.is_sparse,
     )

@@ -14,7 +14,7 @@ from benchmarks.faults.launched import worker_processes
 from gbdist.distributed import DistributedTimeoutError
 from gbdist.distributed.rendezvous import Meeting
 from gbdist.engines import threads
-from gbdist.training import booster
+from gbdist.training.binning import passes
 from tests.distributed.support import eventually
 from tests.engines.support import (
     Log,
@@ -132,7 +132,7 @@ def entry_to(monkeypatch, owner, name):
 @pytest.mark.parametrize("n_workers", [1, 2])
 def test_ctrl_c_during_binning(n_workers, monkeypatch):
     X = np.random.default_rng(0).random((400_000, 40), np.float32)
-    with interrupted_when(entry_to(monkeypatch, booster, "find_bins")):
+    with interrupted_when(entry_to(monkeypatch, passes, "find_bins")):
         regressor(n_workers=n_workers, n_estimators=10**6).fit(X, X[:, 0])
 
 

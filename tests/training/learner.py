@@ -7,14 +7,17 @@ import numpy as np
 
 from gbdist.backends import open_backend
 from gbdist.data.schema import Schema
+from gbdist.data.source import Source
 from gbdist.data.targets import EncodedRows, Targets
 from gbdist.numerics.links import apply_link
+from gbdist.training.binning.passes import bin_rows
 from gbdist.training.boosting import boost
 from gbdist.training.group import Group
 from gbdist.training.objectives import BUILT_IN, make_objective
 from gbdist.training.params import TrainParams, check_values
 from gbdist.training.prepare.constraints import find_constraints
 from gbdist.training.prepare.datasets import TrainingData
+from gbdist.training.weights import Weights
 from tests.gpu.hardware import gpu_of
 from tests.ranks import run_ranks
 
@@ -72,16 +75,35 @@ def params_of(objective="squared_error", n_classes=0, n_estimators=5, **given):
     return params, make_objective(params, n_classes)
 
 
-def fit(rows, evals=(), *, ranks=1, gpu=False, start=None, callbacks=(), observers=(), **settings):
+def training_data(rows, evals, params, objective, group, source_of=Source.of, n_classes=0):
+    """What `prepare` would return on this rank. `source_of` takes the rank's matrix."""
+    train, shards = rows.shard(group), tuple(each.shard(group) for each in evals)
+    constraints = find_constraints(params, rows.schema, n_classes)
+    own = source_of(train.matrix), train.targets, Weights.of(train.targets, group), shards
+    return TrainingData(rows.schema, None, objective, constraints, *own)
+
+
+def fit(
+    rows,
+    evals=(),
+    *,
+    ranks=1,
+    gpu=False,
+    start=None,
+    callbacks=(),
+    observers=(),
+    source_of=Source.of,
+    **settings,
+):
     """The BoostingState, after checking that every rank has the same."""
     params, objective = params_of(**{"max_depth": 3, "learning_rate": 0.3} | settings)
-    constraints = find_constraints(params, rows.schema, settings.get("n_classes", 0))
 
     def run(group):
-        train, shards = rows.shard(group), tuple(each.shard(group) for each in evals)
-        data = TrainingData(rows.schema, None, objective, constraints, train, shards, False)
+        n_classes = settings.get("n_classes", 0)
+        data = training_data(rows, evals, params, objective, group, source_of, n_classes)
         with closing(open_backend(gpu_of(group.rank) if gpu else None, 1, group.comm)) as backend:
-            return boost(params, data, group, backend, start, callbacks, observers)
+            binned = bin_rows(params, data, group, backend, start)
+            return boost(params, data, binned, group, backend, start, callbacks, observers)
 
     first, *others = on_ranks(run, ranks, "nccl" if gpu else "tcp")
     for other in others:

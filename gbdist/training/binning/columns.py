@@ -4,23 +4,20 @@ There is a column for each feature and, after those, one for each target statist
 nothing of statistics: a cut in one becomes a split on the set of levels below the cut.
 """
 
-from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.protocol import Backend, Bins, Integers
+from gbdist.backends.protocol import Bins, Integers
 from gbdist.backends.records import COLUMN, MAX_CATEGORY_BINS
-from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.data.schema import Schema
 from gbdist.model.forest import STATISTIC_CUT, Forest
 from gbdist.training.binning.target_statistics import Statistic
 
-_FEW_LEVELS = 32
-# Partitions of more levels than that find interactions, but their noise alone outbids most honest
-# splits. So they are offered in one round of this many, and target statistics in all.
+_FEW_LEVELS = 32  # A categorical feature with more levels gets target statistics.
+# Splitting such a feature's levels into two free sets can find interactions, but it also gains more
+# from noise than most splits do from signal. So that is allowed in only one round of this many.
 _PARTITION_PERIOD = 3
 
 
@@ -39,31 +36,6 @@ def encoded_levels(schema: Schema) -> dict[int, int]:
         for feature, levels in sorted(schema.categories.items())
         if len(levels) > _FEW_LEVELS
     }
-
-
-def level_codes(matrix: Matrix, levels: dict[int, int], backend: Backend) -> Iterator[Integers]:
-    """The rows' codes in each of these features in turn. Missing is the last level."""
-    if isinstance(matrix, DeviceMatrix):
-        columns = (backend.to_host(_device_column(matrix, feature))[:, 0] for feature in levels)
-    elif isinstance(matrix, np.ndarray):
-        columns = (matrix[:, feature] for feature in levels)
-    else:
-        chosen = matrix[:, list(levels)].tocsc()
-        columns = (chosen[:, [index]].toarray()[:, 0] for index in range(len(levels)))
-    for values, n_levels in zip(columns, levels.values(), strict=True):
-        yield np.fmin(values, n_levels - 1).astype(np.int32)
-
-
-def _device_column(matrix: DeviceMatrix, feature: int) -> DeviceMatrix:
-    interface = dict(matrix.array.__cuda_array_interface__)
-    n_rows, n_columns = interface["shape"]
-    size = np.dtype(interface["typestr"]).itemsize
-    strides = interface.get("strides") or (n_columns * size, size)
-    address, read_only = interface["data"]
-    start = address + feature * strides[1] if n_rows else address
-    interface.update(shape=(n_rows, 1), strides=strides, data=(start, read_only))
-    view = SimpleNamespace(__cuda_array_interface__=interface, owner=matrix.array)
-    return DeviceMatrix(view, matrix.rows)
 
 
 class CategorySet(NamedTuple):
@@ -101,10 +73,11 @@ class Columns:
         self._sets: dict[tuple[int, int], CategorySet] = {}
 
     def usable_for(self, iteration: int, output: int) -> NDArray[np.int32]:
+        """The columns that this round's tree for this output may split on."""
         if not self.statistics:
             return self._usable
-        resting = self._is_wide_partition & (iteration % _PARTITION_PERIOD != 0)
-        return self._usable[((self._outputs < 0) | (self._outputs == output)) & ~resting]
+        is_skipped = self._is_wide_partition & (iteration % _PARTITION_PERIOD != 0)
+        return self._usable[((self._outputs < 0) | (self._outputs == output)) & ~is_skipped]
 
     def describe_splits(
         self, splits: np.ndarray, nodes: np.ndarray, at: Integers
@@ -149,6 +122,18 @@ class Columns:
         if (cut := (statistic, last_bin)) not in self._sets:
             self._sets[cut] = CategorySet.of(self.statistics[statistic].final <= last_bin)
         return self._sets[cut]
+
+    def split_of_groups(
+        self, feature: int, is_left: NDArray[np.bool_]
+    ) -> tuple[int, CategorySet] | None:
+        """A column of level groups, and a set of its bins, that send just these levels left."""
+        for column, statistic in enumerate(self.statistics, self.n_features):
+            if statistic.feature == feature and statistic.categorical:
+                bins_left = np.zeros(statistic.n_bins + 1, bool)
+                bins_left[statistic.final] = is_left
+                if np.array_equal(bins_left[statistic.final], is_left):
+                    return column, CategorySet.of(bins_left)
+        return None
 
     def cuts_that_hold(self, forest: Forest) -> np.ndarray:
         """The forest's statistic cuts if these statistics give all their sets, and else none.

@@ -1,49 +1,100 @@
-"""The training rows' scores under a forest, exactly as they were when its last tree was grown."""
+"""The training rows' scores under a forest, exactly as they were when its last tree was grown.
+
+Trees that were grown on a fit's bins are scored on those bins. Trees from other data, as a warm
+start's may be, can split inside a bin, so they are scored on the raw rows during binning.
+"""
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array, hstack, issparse
 
-from gbdist.backends.protocol import Backend, Floats
-from gbdist.data.targets import EncodedRows
+from gbdist.backends.protocol import Backend, Batch, BinnedData, Bins
+from gbdist.data.matrix import MatrixSize, split_rows
+from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
-from gbdist.training.binning.columns import CategorySet, Columns
-from gbdist.training.binning.target_statistics import Bytes
+from gbdist.numerics import Floats
+from gbdist.training.binning.columns import Columns
 from gbdist.training.tree.forest_builder import category_sets, with_sets
 
+_JOINED_CELLS = 1 << 22
 
-def training_scores(
-    forest: Forest, train: EncodedRows, columns: Columns, buckets: Bytes | None, backend: Backend
-) -> Floats:
-    """(outputs, rows), or (outputs, 1) if all rows have the same; a new array.
 
-    While training, a cut in a target statistic stood for another set of levels in each bucket of
-    rows, so each bucket is scored by a forest of its own.
+class Replay:
+    """Give it every raw batch as it is binned, and then the binned data."""
+
+    def __init__(
+        self, forest: Forest, columns: Columns, targets: Targets, backend: Backend
+    ) -> None:
+        self._backend = backend
+        self._raw, self._binned = _divide(_with_cuts_as_splits(forest, columns), columns)
+        self._raw_reads_statistics = bool((self._raw.nodes["feature"] >= columns.n_features).any())
+        self._scores = np.empty((forest.n_outputs, targets.n_rows))
+        self._scores[:] = forest.base_score[:, None] if targets.margins is None else targets.margins
+
+    def add(self, batch: Batch, rows: slice) -> None:
+        scores, predict = self._scores[:, rows], self._backend.predict
+        if self._raw_reads_statistics:  # Same labels and categories, but other edges.
+            assert batch.extra_bins is not None
+            step = MatrixSize.of(batch.matrix).rows_holding(_JOINED_CELLS)
+            for some, part in split_rows(batch.matrix, step):
+                values, bins = self._backend.to_host(part), batch.extra_bins[:, some].T
+                if issparse(values):
+                    joined = hstack([values, csr_array(bins)], format="csr")
+                else:
+                    joined = np.hstack([values, bins])
+                scores[:, some] = predict(self._raw, joined, scores[:, some])
+        elif self._raw.n_trees:
+            scores[:] = predict(self._raw, batch.matrix, scores)
+
+    def finish(self, data: BinnedData) -> Floats:
+        """The (outputs, rows) scores."""
+        if self._binned.n_trees:
+            self._backend.replay(self._binned, data, self._scores)
+        return self._scores
+
+
+def _with_cuts_as_splits(forest: Forest, columns: Columns) -> Forest:
+    """Turn each cut in a target statistic back into a numeric split on the statistic's column.
+
+    The cut's category set is right for new rows only: a training row has a bin of its own there.
     """
-    if forest.n_trees == 0:
-        return (
-            forest.base_score[:, None] if train.targets.margins is None else train.targets.margins
-        ).copy()
-    if buckets is None or len(columns.cuts_that_hold(forest)) == 0:
-        return backend.predict(forest, train.matrix, train.targets.margins)
-    scores = np.empty((forest.n_outputs, train.targets.n_rows))
-    sets = category_sets(forest)
-    for bucket in np.unique(buckets).tolist():
-        rows = np.flatnonzero(buckets == bucket)
-        margins = (
-            None if train.targets.margins is None else train.targets.margins.take(rows, axis=1)
-        )
-        as_grown = _as_seen_by(bucket, forest, sets, columns)
-        scores[:, rows] = backend.predict(as_grown, train.matrix[rows], margins)
-    return scores
+    nodes, cuts = forest.nodes.copy(), columns.cuts_that_hold(forest)
+    nodes["feature"][cuts["node"]] = columns.n_features + cuts["statistic"]
+    nodes["threshold"][cuts["node"]] = cuts["last_bin"]
+    nodes["category_count"][cuts["node"]] = 0
+    return Forest(forest.base_score, nodes, forest.tree_starts, forest.category_bits)
 
 
-def _as_seen_by(bucket: int, forest: Forest, sets: list[bytes], columns: Columns) -> Forest:
-    nodes, at = forest.nodes.copy(), forest.statistic_cuts["node"]
-    cuts, which = np.unique(forest.statistic_cuts[["statistic", "last_bin"]], return_inverse=True)
-    own = [
-        CategorySet.of(columns.statistics[index].ordered[bucket] <= last_bin)
-        for index, last_bin in cuts.tolist()
-    ]
-    nodes["missing_left"][at] = np.array([each.missing_left for each in own])[which]
-    seen, places = np.array(sets, object), np.flatnonzero(nodes["category_count"]).searchsorted(at)
-    seen[places] = np.array([each.words for each in own], object)[which]
-    return with_sets(forest.base_score, nodes, np.diff(forest.tree_starts), seen.tolist())
+def _divide(forest: Forest, columns: Columns) -> tuple[Forest, Forest]:
+    """The rounds up to the last that needs raw rows, and the later ones as trees on the bins."""
+    nodes, sets = forest.nodes.copy(), category_sets(forest)
+    numeric = np.flatnonzero((nodes["left"] >= 0) & (nodes["category_count"] == 0))
+    on_edges = _are_edges(nodes["feature"][numeric], nodes["threshold"][numeric], columns.bins)
+    last_raw = numeric[~on_edges].max(initial=-1)
+    # A feature with too many levels for a bin each is split in the columns of its level groups.
+    splits = np.flatnonzero(nodes["category_count"])
+    n_bins = columns.bins.columns["n_bins"][nodes["feature"][splits]]
+    for place in np.flatnonzero((nodes["category_count"][splits] != n_bins) & (splits > last_raw))[
+        ::-1
+    ]:
+        node = nodes[splits[place]]
+        is_left = np.append(forest.left_categories(node), bool(node["missing_left"]))
+        if (found := columns.split_of_groups(int(node["feature"]), is_left)) is None:
+            last_raw = splits[place]
+            break
+        node["feature"], (sets[place], node["category_count"], _) = found
+    n_trees = int(np.searchsorted(forest.tree_starts, last_raw, side="right"))
+    n_raw = -(-n_trees // forest.n_outputs)
+    on_bins = with_sets(forest.base_score, nodes, np.diff(forest.tree_starts), sets)
+    return forest.rounds(0, n_raw), on_bins.rounds(n_raw, forest.n_rounds)
+
+
+def _are_edges(columns: np.ndarray, thresholds: Floats, bins: Bins) -> NDArray[np.bool_]:
+    """Whether each threshold is an edge of its column, by bisecting all the columns at once."""
+    low = bins.columns["offset"][columns].astype(np.int64)
+    high = low + bins.columns["n_bins"][columns] - 1
+    while (low < high).any():
+        middle = (low + high) // 2
+        is_above = bins.edges[middle] < thresholds
+        low, high = np.where(is_above, middle + 1, low), np.where(is_above, high, middle)
+    return (bins.edges[low] == thresholds) & (bins.columns["categorical"][columns] == 0)

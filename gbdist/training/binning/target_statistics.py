@@ -25,6 +25,7 @@ from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
+from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.weights import Weights
 
 Bytes = NDArray[np.uint8]
@@ -52,19 +53,35 @@ class Statistic:
     categorical: bool = False  # Whether the bins have no order, so that splits are sets of them.
 
 
-class Encoder:
+def encode_features(
+    codes: dict[int, np.ndarray],
+    levels: dict[int, int],
+    data: TrainingData,
+    seed: int,
+    group: Group,
+) -> tuple[list[Statistic], Bytes | None]:
+    """The statistics of the features in `levels`, and the local rows' (statistics, rows) bins.
+
+    Each feature's codes are taken out of `codes`, so that their memory is free for its bins.
+    """
+    if not levels:
+        return [], None
+    encoder = _TargetEncoder(data, max(levels.values()), seed, group)
+    statistics, bins = [], []
+    for feature, n_levels in levels.items():
+        own = codes.pop(feature)
+        for statistic in encoder.statistics(feature, own, n_levels):
+            statistics.append(statistic)
+            bins.append(encoder.bin_rows(statistic, own))
+    return statistics, np.stack(bins) if bins else None
+
+
+class _TargetEncoder:
     """Makes the statistics of one training set's features. All ranks must use it alike."""
 
-    def __init__(
-        self,
-        train: Targets,
-        weights: Weights,
-        objective: Objective,
-        most_levels: int,
-        seed: int,
-        group: Group,
-    ) -> None:
-        self._weights = weights
+    def __init__(self, data: TrainingData, most_levels: int, seed: int, group: Group) -> None:
+        train = data.targets
+        self._weights = data.weights
         self._group = group
         self.n_buckets = min(max(_MAX_CELLS // most_levels, _MIN_BUCKETS), _MAX_BUCKETS)
         self.buckets = np.empty(train.n_rows, np.uint8)
@@ -72,9 +89,11 @@ class Encoder:
         for rows in chunks(train.n_rows):
             bits = draw(key, train.global_rows(rows.start, rows.stop))
             self.buckets[rows] = bits % np.uint64(self.n_buckets)
-        self._surprises, self._exposure = _targets(train, weights, objective, group)
+        self._residuals, self._exposure = _residuals_and_exposure(
+            train, data.weights, data.objective, group
+        )
 
-    def statistics(self, feature: int, codes: Integers, n_levels: int) -> list[Statistic]:
+    def statistics(self, feature: int, codes: np.ndarray, n_levels: int) -> list[Statistic]:
         """The levels' mean labels and their frequencies, and groups of the well-known ones.
 
         `codes` are the local rows' levels, from 0 to ``n_levels - 1``.
@@ -90,24 +109,24 @@ class Encoder:
             return Statistic(feature, int(bins.max()) + 1, narrow[:-1], final, **details)
 
         found, least_prior = [], math.inf
-        for output, surprise in enumerate(self._surprises):
-            means, prior = _running_means(self._sum_cells(codes, n_levels, surprise), sizes, counts)
+        for output, residual in enumerate(self._residuals):
+            means, prior = _running_means(self._sum_cells(codes, n_levels, residual), sizes, counts)
             bins = np.searchsorted(_edges(means[:-1], sizes), means)
-            found.append(statistic(bins, output=output if len(self._surprises) > 1 else None))
+            found.append(statistic(bins, output=output if len(self._residuals) > 1 else None))
             least_prior = min(least_prior, prior)
         found.append(statistic(np.searchsorted(_edges(totals, totals), totals)))
         is_known = (counts >= _KNOWN_ROWS) & (totals >= _KNOWN_PRIORS * least_prior)
         found += [statistic(bins, categorical=True) for bins in _groups(counts, is_known)]
         return [each for each in found if each.n_bins > 1]
 
-    def bin_rows(self, statistic: Statistic, codes: Integers) -> Bytes:
+    def bin_rows(self, statistic: Statistic, codes: np.ndarray) -> Bytes:
         bins = np.empty(len(codes), np.uint8)
         for rows in chunks(len(codes)):
             bins[rows] = statistic.ordered[self.buckets[rows], codes[rows]]
         return bins
 
     def _sum_cells(
-        self, codes: Integers, n_levels: int, values: RowValues, least: float = -math.inf
+        self, codes: np.ndarray, n_levels: int, values: RowValues, least: float = -math.inf
     ) -> Integers:
         """(buckets, levels) weighted sums of the values, in fixed point."""
         peak = max((np.abs(values(rows)).max() for rows in chunks(len(codes))), default=0.0)
@@ -122,7 +141,7 @@ class Encoder:
         return self._group.allreduce(sums).reshape(self.n_buckets, n_levels)
 
 
-def _targets(
+def _residuals_and_exposure(
     train: Targets, weights: Weights, objective: Objective, group: Group
 ) -> tuple[list[RowValues], RowValues]:
     """Each row's label less what was expected, for each class, and how much the row counts."""
@@ -163,7 +182,8 @@ def _running_means(sums: Integers, sizes: Integers, counts: Integers) -> tuple[F
     prior = _prior_size(centred, sizes)
     means = np.zeros((len(sums) + 1, sums.shape[1]))
     means[1:] = np.cumsum(centred, axis=0) / (np.cumsum(sizes, axis=0) + prior)
-    # Where hiding labels is needless it does harm: it blurs levels that trees could tell apart.
+    # A settled level shows every bucket its final mean. Hiding its labels would prevent no
+    # overfitting, and would blur levels that trees could tell apart.
     shrinkage = prior / (sizes.sum(axis=0) + prior)
     settled = (shrinkage < _SETTLED_LEAK * counts) & (counts >= _SETTLED_ROWS)
     means[:, settled] = means[-1, settled]
@@ -176,12 +196,12 @@ def _prior_size(sums: Floats, sizes: Integers) -> float:
     early buckets teach the trees the same as the late ones."""
     level_sums, level_sizes = np.cumsum(sums, axis=0)[-1], sizes.sum(axis=0)
     total, n_levels = float(level_sizes.sum()), np.count_nonzero(level_sizes)
-    freedom = np.count_nonzero(sizes) - n_levels
+    degrees_of_freedom = np.count_nonzero(sizes) - n_levels
     between = _total(level_sums * level_sums / np.maximum(level_sizes, 1))
     within = _total(sums * sums / np.maximum(sizes, 1)) - between
-    if freedom == 0 or n_levels == 1:
+    if degrees_of_freedom == 0 or n_levels == 1:
         return total
-    noise = max(within, 0.0) / freedom
+    noise = max(within, 0.0) / degrees_of_freedom
     spread = total - _total(level_sizes / total * level_sizes)
     signal = (between - (n_levels - 1) * noise) / max(spread, 1.0)
     return min(max(noise / signal, 1.0), total) if signal > 0 else total

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gbdist.backends.protocol import Backend
+from gbdist.backends.protocol import Backend, BinnedData
 from gbdist.model.forest import Forest
 from gbdist.training.agreement import shared_errors
 from gbdist.training.checkpoint import file
@@ -32,10 +32,12 @@ class Checkpointer:
 
     def __init__(
         self,
+        params: TrainParams,
         config: RunConfig,
         context: WorkerContext,
         report: Callable[[JournalEntry], None] | None = None,
     ) -> None:
+        self._params = params
         self._group = context.group
         self._kept = context.restart_from
         self._path = config.checkpoint_dir and os.fspath(config.checkpoint_dir)
@@ -45,28 +47,43 @@ class Checkpointer:
         self._report = report
         self._reported = 0
         self._folder: Folder | None = None
+        self._saved: Checkpoint | None = None  # What the folder held, until it has been checked.
 
-    def resume(
-        self, params: TrainParams, data: TrainingData, backend: Backend
-    ) -> BoostingState | None:
-        """The rounds to go on from: a checkpoint's, or else a warm start's, or else none."""
-        group, model = self._group, params.init_model
-        warm = (
-            None
-            if model is None
-            else BoostingState(model.forest, model.link, model.history, model.best_iteration)
-        )
-        if self._every is None and self._report is None:
+    @property
+    def is_on(self) -> bool:
+        """Whether rounds are saved or reported. If not, nothing is read and no data is hashed."""
+        return self._every is not None or self._report is not None
+
+    def load(self, data: TrainingData, backend: Backend) -> BoostingState | None:
+        """The rounds to go on from: a checkpoint's, or else a warm start's, or else none.
+
+        A checkpoint of another fit is passed over here, and refused by `resume`.
+        """
+        group, warm = self._group, None
+        if model := self._params.init_model:
+            warm = BoostingState(model.forest, model.link, model.history, model.best_iteration)
+        if not self.is_on:
             return warm
-        self._identity = Identity.of(params, data, group, backend)
+        self._identity = Identity.of(self._params, data, group, backend)
         found = None
         with shared_errors(group):
             if group.rank == self._writer:
                 self._folder = Folder(self._path) if self._path else None
-                found = self._find_start(params)
+                self._saved = self._folder.newest() if self._folder else None
+                found = None if self._mismatch() else self._furthest()
         encoded = b"" if found is None else file.to_bytes(found)
         encoded = group.concatenate(np.frombuffer(encoded, np.uint8)).tobytes()
         return file.from_bytes(encoded).progress if encoded else warm
+
+    def resume(self, binned: BinnedData) -> None:
+        """Check that what was loaded belongs to this fit, now that the digest of X is known."""
+        if self.is_on:
+            assert binned.digest is not None
+            self._identity = self._identity.with_x(binned.digest)
+            with shared_errors(self._group):
+                if self._group.rank == self._writer and (message := self._mismatch()):
+                    raise ValueError(message)
+            self._saved = None
 
     def add_round(self, round: RoundState, state: StateSoFar) -> None:
         done = round.iteration + 1
@@ -83,32 +100,34 @@ class Checkpointer:
             with shared_errors(self._group):
                 self._write(state)
 
-    def _find_start(self, params: TrainParams) -> Checkpoint | None:
+    def _mismatch(self) -> str | None:
+        """Why the folder's checkpoint or the kept rounds can't be resumed, if they can't."""
+        if self._saved and (differences := self._differences(self._saved)):
+            return (
+                f"The checkpoint in {self._path!r} is of another fit, which differs in "
+                f"{', '.join(differences)}. To resume, give the same data and parameters; to "
+                "start afresh, use another checkpoint_dir or empty this one."
+            )
+        if self._kept and (differences := self._identity.differences(self._kept.identity)):
+            return (
+                f"Can't go on after a restart, as the data now differs in "
+                f"{', '.join(differences)}. It must be the same each time that it is computed."
+            )
+        return None
+
+    def _furthest(self) -> Checkpoint | None:
         """The furthest of the folder's checkpoint and the kept rounds, if past a warm start."""
-        candidates = []
-        if self._folder is not None and (saved := self._folder.newest()) is not None:
-            if differences := self._differences(saved, params):
-                raise ValueError(
-                    f"The checkpoint in {self._path!r} is of another fit, which differs in "
-                    f"{', '.join(differences)}. To resume, give the same data and parameters; to "
-                    "start afresh, use another checkpoint_dir or empty this one."
-                )
+        saved, model = self._saved, self._params.init_model
+        if saved and not self._kept:
             # A fit that a callback stopped stays stopped after a restart. A new fit can resume it,
             # as it may have other callbacks.
-            stopped = saved.progress.stopped and self._kept is not None
-            candidates.append(replace(saved, progress=replace(saved.progress, stopped=stopped)))
-        if self._kept is not None:
-            if differences := self._identity.differences(self._kept.identity):
-                raise ValueError(
-                    f"Can't go on after a restart, as the data now differs in "
-                    f"{', '.join(differences)}. It must be the same each time that it is computed."
-                )
-            candidates.append(self._kept)
-        warm = 0 if params.init_model is None else params.init_model.forest.n_rounds
-        furthest = max(candidates, key=lambda candidate: candidate.n_rounds, default=None)
-        return furthest if furthest is not None and furthest.n_rounds > warm else None
+            saved = replace(saved, progress=replace(saved.progress, stopped=False))
+        warm = model.forest.n_rounds if model else 0
+        ahead = [each for each in (saved, self._kept) if each and each.n_rounds > warm]
+        return max(ahead, key=lambda each: each.n_rounds, default=None)
 
-    def _differences(self, saved: Checkpoint, params: TrainParams) -> list[str]:
+    def _differences(self, saved: Checkpoint) -> list[str]:
+        params = self._params
         differences = self._identity.differences(saved.identity)
         wanted = params.n_estimators
         if wanted < saved.n_rounds:

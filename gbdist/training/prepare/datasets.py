@@ -13,6 +13,7 @@ from gbdist.data.encoding import encode
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.data.schema import Schema
 from gbdist.data.shard import Part, Shard, naming_eval_set, read_shard
+from gbdist.data.source import Source
 from gbdist.data.table import MAX_ROWS
 from gbdist.data.targets import EncodedRows, Targets
 from gbdist.data.vectors import check_margins
@@ -27,6 +28,7 @@ from gbdist.training.prepare.constraints import Constraints, find_constraints
 from gbdist.training.prepare.holdout import hold_out_queries, hold_out_rows
 from gbdist.training.prepare.labels import CheckedPart
 from gbdist.training.prepare.schema import conform, find_schema
+from gbdist.training.weights import Weights
 
 MAX_TOTAL_ROWS = 2**38 - 1
 MAX_OUTPUTS = 2**16
@@ -40,9 +42,10 @@ class TrainingData:
     classes: np.ndarray | None
     objective: Objective
     constraints: Constraints
-    train: EncodedRows
+    source: Source  # The training rows' features, until binning consumes them.
+    targets: Targets
+    weights: Weights
     evals: tuple[EncodedRows, ...]
-    is_sparse: bool
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,9 @@ def prepare(
         _encode(parts, own_traits, schema, classes, objective, group, device)
         for parts, own_traits in zip((shard.train, *shard.evals), traits, strict=True)
     )
+    source, weights = Source.of(train.matrix), Weights.of(train.targets, group)
     return TrainingData(
-        schema, classes, objective, constraints, train, tuple(evals), traits[0].sparse
+        schema, classes, objective, constraints, source, train.targets, weights, tuple(evals)
     )
 
 

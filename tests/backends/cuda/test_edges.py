@@ -10,9 +10,10 @@ from gbdist import gpu
 from gbdist.backends import open_backend
 from gbdist.backends.cuda import edges
 from gbdist.data.matrix import DeviceMatrix
-from gbdist.training.binning import edges as binning
+from gbdist.training.binning import summary
+from gbdist.training.group import Group
 from tests.gpu.arrays import foreign
-from tests.training.binning.test_edges import assert_same, bins_of, mixed_columns
+from tests.training.binning.test_edges import assert_same, bins_of, find_bins, mixed_columns
 from tests.training.learner import Rows, on_ranks
 
 pytestmark = pytest.mark.usefixtures("gpus")
@@ -29,7 +30,7 @@ def device_bins(X, max_bin=256, *, weights=None, ranks=1, place=on_device):
         train = rows.shard(group)
         train = replace(train, matrix=place(train.matrix, group.rank))
         with closing(open_backend(group.rank, 1, group.comm)) as backend:
-            return binning.find_bins(train, max_bin, {}, None, 0, group, backend)
+            return find_bins(train, max_bin, {}, 0, group, backend)
 
     return on_ranks(find, ranks, "nccl")
 
@@ -42,7 +43,7 @@ def assert_equals_host(X, max_bin=256, *, weights=None, **where):
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 1100)
+    monkeypatch.setattr(summary, "SAMPLE_ROWS", 1100)
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2, 3)])
@@ -76,7 +77,7 @@ def test_a_wide_matrix_is_cut_in_larger_batches(emulator, monkeypatch, n_columns
 
 def test_a_full_sample():
     random = np.random.default_rng(0)
-    X = random.standard_normal((binning.SAMPLE_ROWS + 9999, 1), np.float32)
+    X = random.standard_normal((summary.SAMPLE_ROWS + 9999, 1), np.float32)
     assert_equals_host(X, weights=random.uniform(0.5, 1, len(X)))
 
 
@@ -92,9 +93,9 @@ def test_a_sample_may_hold_only_nan(small_sample):
 def test_ranks_may_differ_in_type_and_in_where_their_rows_are(wide_on_host):
     X = np.random.default_rng(0).integers(2**40, size=(900, 4)).astype(np.float64)
     X[:, 0] = np.arange(900)
-    group = binning.Group()
+    group = Group()
     group.rank, group.size = 1, 3
-    narrow = Rows(X, X[:, 0]).shard(group).labels.astype(int)
+    narrow = Rows(X, X[:, 0]).shard(group).targets.labels.astype(int)
     X[narrow] = X[narrow].astype(np.float32)
 
     def place(rows, rank):

@@ -6,10 +6,17 @@ import pytest
 import scipy.sparse
 
 from gbdist.backends import open_backend
+from gbdist.data.source import Source
 from gbdist.training.binning import edges as binning
-from gbdist.training.binning.edges import SAMPLE_ROWS, find_bins
+from gbdist.training.binning import summary
+from gbdist.training.binning.summary import SAMPLE_ROWS, Summary
 from tests.ranks import run_ranks
 from tests.training.learner import Rows, on_ranks
+
+
+def find_bins(train, max_bin, levels, seed, group, backend):
+    found = Summary.of(Source.of(train.matrix), train.targets, max_bin, seed, {}, backend)
+    return binning.find_bins(found, train.targets, max_bin, levels, group, backend)
 
 
 def bins_of(X, max_bin=256, *, weights=None, ranks=1, levels=None, seed=0):
@@ -17,7 +24,7 @@ def bins_of(X, max_bin=256, *, weights=None, ranks=1, levels=None, seed=0):
 
     def find(group):
         with closing(open_backend(None, 2, group.comm)) as backend:
-            return find_bins(rows.shard(group), max_bin, levels or {}, None, seed, group, backend)
+            return find_bins(rows.shard(group), max_bin, levels or {}, seed, group, backend)
 
     first, *others = on_ranks(find, ranks)
     for other in others:
@@ -121,7 +128,8 @@ def test_a_category_is_its_own_bin():
 
 
 def test_wide_sparse_data_gets_few_bins_in_little_memory(monkeypatch):
-    monkeypatch.setattr(binning, "_ROOMY_BINS", 2**12)
+    for module in binning, summary:
+        monkeypatch.setattr(module, "WIDE_DATA_BINS", 2**12)
     X = scipy.sparse.random_array((4000, 3000), density=0.01, format="csr", rng=0)
     tracemalloc.start()
     bins = bins_of(X)
@@ -138,7 +146,7 @@ def test_only_the_sample_is_sent():
     def bytes_sent(comm):
         group = binning.Group(comm)
         with closing(open_backend(None, 1, comm)) as backend:
-            find_bins(rows.shard(group), 256, {}, None, 0, group, backend)
+            find_bins(rows.shard(group), 256, {}, 0, group, backend)
         return comm._traffic().bytes_sent
 
     assert sum(run_ranks(bytes_sent, 2)) < X.nbytes / 7

@@ -64,7 +64,7 @@ def test_a_rank_far_into_a_large_data_set_keeps_its_positions(monkeypatch):
 
     monkeypatch.setattr(datasets, "count_before", behind_others)
     shard = Shard((Part(*regression(10)),))
-    train = datasets.prepare(params_of(GBDistRegressor()), shard, Group(), None).train.targets
+    train = datasets.prepare(params_of(GBDistRegressor()), shard, Group(), None).targets
     assert train.total_rows == 2**33 + 10
     assert_array_equal(train.global_rows(), 2**33 + np.arange(10))
 

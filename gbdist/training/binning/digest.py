@@ -1,0 +1,54 @@
+"""Digests of rows that don't depend on how the rows are divided among ranks or batches.
+
+A digest is the sum, modulo 2 ** 64, of a hash of each row's values and global position. It guards
+against mistakes, not against an adversary. Checkpoints hold digests, so they can never change.
+"""
+
+import numpy as np
+
+from gbdist.backends.protocol import Backend
+from gbdist.data.matrix import DeviceMatrix, Matrix, MatrixSize, split_rows
+from gbdist.data.targets import Targets
+from gbdist.numerics import Words
+from gbdist.training.group import Group
+
+# Hashed at a time: few enough to stay in cache, enough to repay the slicing, enough to fill a GPU.
+_DENSE_CELLS = 1 << 15
+_SPARSE_CELLS = 1 << 22
+_DEVICE_ROWS = 1 << 20
+
+
+class RowDigest:
+    """The digest of one matrix that has a row for each of the targets."""
+
+    def __init__(self, targets: Targets, group: Group, backend: Backend) -> None:
+        self._targets = targets
+        self._group = group
+        self._backend = backend
+        self._sum = np.zeros(1, np.uint64)
+
+    def add(self, batch: Matrix, first_row: int = 0) -> None:
+        size = MatrixSize.of(batch)
+        factors = _mix(np.arange(1, size.n_columns + 1, dtype=np.uint64)) | np.uint64(1)
+        step = size.rows_holding(_SPARSE_CELLS if size.is_sparse else _DENSE_CELLS)
+        for rows, part in split_rows(
+            batch, _DEVICE_ROWS if isinstance(batch, DeviceMatrix) else step
+        ):
+            if self._group.comm is not None:
+                self._group.comm.check()
+            positions = self._targets.global_rows(first_row + rows.start, first_row + rows.stop)
+            hashes = self._backend.hash_rows(part, factors)
+            self._sum += _mix(hashes + _mix(positions.astype(np.uint64) + 1)).sum()
+
+    def finish(self) -> str:
+        """A collective, which gives every rank the digest of all ranks' rows."""
+        self._group.allreduce(self._sum.view(np.int64))
+        return f"{self._sum[0]:016x}"
+
+
+def _mix(words: Words) -> Words:
+    """SplitMix64's finalizer."""
+    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
+    words ^= words >> 31
+    return words

@@ -1,0 +1,125 @@
+"""The first pass over a rank's raw rows, which collects all that choosing the bins needs.
+
+Nothing here reads a label, and the result does not depend on how the rows are divided into batches.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Self
+
+import numpy as np
+
+from gbdist.backends.protocol import Backend, Survey
+from gbdist.data.device import assemble, value_type
+from gbdist.data.matrix import DeviceMatrix, Matrix, MatrixSize
+from gbdist.data.source import Source
+from gbdist.data.targets import Targets
+from gbdist.numerics import Integers
+from gbdist.numerics.draws import Purpose, draw, key_for
+
+SAMPLE_ROWS = 2**17
+# Data that could need more bins than this in all is wide, and its columns get fewer each.
+WIDE_DATA_BINS = 2**22
+
+_SAMPLE_ROWS_PER_BIN = 64
+_LEAST_SURVEY_LIMIT = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    size: MatrixSize
+    survey: Survey
+    survey_limit: int  # The survey lists a column's values if it has at most this many.
+    sample_size: int  # Over all ranks.
+    sample_rows: Integers  # This rank's sampled rows.
+    sample_parts: list[tuple[Matrix, Integers]]  # Their values: matrices, and rows of each.
+    codes: dict[int, np.ndarray]  # Every row's level, for the features that were asked for.
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        train: Targets,
+        max_bin: int,
+        seed: int,
+        levels: dict[int, int],
+        backend: Backend,
+    ) -> Self:
+        """`levels` has the features whose codes to keep, and their levels; the last is missing."""
+        n_rows, n_columns, _ = source.size
+        limit = min(max_bin, max(WIDE_DATA_BINS // n_columns, _LEAST_SURVEY_LIMIT))
+        survey = Survey(np.zeros(n_columns, bool), np.zeros(n_columns, np.int64), np.zeros(0))
+        sample_size = min(train.total_rows, max(SAMPLE_ROWS, _SAMPLE_ROWS_PER_BIN * max_bin))
+        sampled, parts = _sample_rows(train, sample_size, seed), []
+        codes = {key: np.empty(n_rows, np.min_scalar_type(n - 1)) for key, n in levels.items()}
+        for rows, batch in source.batches():
+            found = backend.survey(batch, limit)
+            survey = _merge(survey, found, limit) if rows.start else found
+            first, end = np.searchsorted(sampled, [rows.start, rows.stop])
+            if batch.shape[0] == n_rows:  # All rows are in memory, so the sample needs no copy.
+                parts.append((batch, sampled))
+            elif first < end:
+                copy = _copy_rows(batch, sampled[first:end] - rows.start)
+                parts.append((copy, np.arange(end - first)))
+            for feature, values in zip(levels, _columns(batch, list(levels), backend), strict=True):
+                codes[feature][rows] = np.fmin(values, levels[feature] - 1)
+        return cls(source.size, survey, limit, sample_size, sampled, parts, codes)
+
+
+def _merge(one: Survey, other: Survey, limit: int) -> Survey:
+    """The survey of the rows of both."""
+    n_columns = len(one.counts)
+    owners = np.concatenate([np.arange(n_columns).repeat(s.counts.clip(0)) for s in (one, other)])
+    values = np.concatenate([one.values, other.values])
+    order = np.lexsort((values, owners))
+    owners, values = owners[order], values[order]
+    is_first = np.ones(len(values), bool)
+    is_first[1:] = (owners[1:] != owners[:-1]) | (values[1:] != values[:-1])
+    counts = np.bincount(owners[is_first], minlength=n_columns)
+    counts[(counts > limit) | (one.counts < 0) | (other.counts < 0)] = -1
+    listed = values[is_first & (counts[owners] >= 0)]
+    return Survey(one.has_missing | other.has_missing, counts, listed)
+
+
+def _sample_rows(train: Targets, size: int, seed: int) -> Integers:
+    """Draw a row from each of `size` equal ranges of all rows, and return the local ones."""
+    if train.total_rows <= size:
+        return np.arange(train.n_rows)
+    bounds = np.arange(size + 1) * train.total_rows // size
+    draws = draw(key_for(seed, Purpose.BIN_SAMPLE), np.arange(size)) >> np.uint64(1)
+    chosen = bounds[:-1] + draws.astype(np.int64) % np.diff(bounds)
+    starts, lengths = train.runs.T
+    firsts, ends = np.searchsorted(chosen, starts), np.searchsorted(chosen, starts + lengths)
+    shifts = np.cumsum(lengths) - lengths - starts
+    rows = [chosen[a:b] + shift for a, b, shift in zip(firsts, ends, shifts, strict=True)]
+    return np.concatenate([np.zeros(0, np.int64), *rows])
+
+
+def _copy_rows(batch: Matrix, rows: Integers) -> Matrix:
+    if isinstance(batch, DeviceMatrix):
+        return assemble([(batch[rows], {})], np.result_type(value_type(batch.array), np.float32))
+    return batch[rows]
+
+
+def _columns(batch: Matrix, features: list[int], backend: Backend) -> Iterator[np.ndarray]:
+    """The values of each of these features in turn, on the host."""
+    if isinstance(batch, DeviceMatrix):
+        yield from (backend.to_host(_device_column(batch, index))[:, 0] for index in features)
+    elif isinstance(batch, np.ndarray):
+        yield from (batch[:, index] for index in features)
+    elif features:
+        chosen = batch[:, features].tocsc()
+        yield from (chosen[:, [index]].toarray()[:, 0] for index in range(len(features)))
+
+
+def _device_column(matrix: DeviceMatrix, feature: int) -> DeviceMatrix:
+    interface = dict(matrix.array.__cuda_array_interface__)
+    n_rows, n_columns = interface["shape"]
+    size = np.dtype(interface["typestr"]).itemsize
+    strides = interface.get("strides") or (n_columns * size, size)
+    address, read_only = interface["data"]
+    start = address + feature * strides[1] if n_rows else address
+    interface.update(shape=(n_rows, 1), strides=strides, data=(start, read_only))
+    view = SimpleNamespace(__cuda_array_interface__=interface, owner=matrix.array)
+    return DeviceMatrix(view, matrix.rows)
