@@ -83,9 +83,9 @@ class Schedule:
     """How a tree's nodes are batched. It changes memory and speed, never the tree.
 
     A *task* is a pair of new siblings that need histograms, or at first the root. A *step* does
-    up to ``max_width`` tasks. Nodes with an accepted split wait on a stack, and each step opens
-    those on top, so at most ``slots`` of them hold a histogram at once. With ``max_leaves``,
-    ``max_width`` is 1 and each step opens the best node instead.
+    up to ``max_width`` tasks. To *open* a node is to give it children. Nodes with an accepted
+    split wait on a stack, and each step opens those on top, so at most ``slots`` of them hold a
+    histogram at once. With ``max_leaves``, ``max_width`` is 1 and each step opens the best node.
     """
 
     max_width: int
@@ -95,7 +95,7 @@ class Schedule:
     # histogram for every leaf would not fit.
     subtract: bool
     # Upper bounds on the tasks of the first steps, which run without asking the device.
-    blind_widths: tuple[int, ...]
+    known_widths: tuple[int, ...]
     open_ended: bool  # Whether more steps may follow those.
 
 
@@ -144,7 +144,7 @@ class TreeSpec:
 
 @dataclass(frozen=True, eq=False)
 class GrownTree:
-    nodes: np.ndarray  # NODE records, parents before children, numbered alike on every rank.
+    nodes: np.ndarray  # TREE_NODE records, parents before children, numbered alike on every rank.
     row_counts: Integers  # For each leaf its local rows, sampled or not; 0 for inner nodes.
 
 

@@ -8,9 +8,9 @@
 
 namespace gbdist {
 
-GBDIST_INLINE Node make_node(const TreeRules& rules, const Criterion& c, const Sums& sums,
-                             double lower, double upper, u64 key, i32 parent, i32 depth) {
-  Node node = {};
+GBDIST_INLINE TreeNode make_node(const TreeRules& rules, const Criterion& c, const Sums& sums,
+                                 double lower, double upper, u64 key, i32 parent, i32 depth) {
+  TreeNode node = {};
   node.sums = sums;
   node.split.column = -1;
   node.lower = lower;
@@ -28,19 +28,19 @@ GBDIST_INLINE Node make_node(const TreeRules& rules, const Criterion& c, const S
   return node;
 }
 
-GBDIST_INLINE Node make_root(const TreeRules& rules, const Criterion& c, const TreeDraws& draws,
-                             const Sums& sums) {
+GBDIST_INLINE TreeNode make_root(const TreeRules& rules, const Criterion& c, const TreeDraws& draws,
+                                 const Sums& sums) {
   return make_node(rules, c, sums, -infinity(), infinity(), draws.root_key, -1, 0);
 }
 
 // False when no split of the node could be accepted, so that its search can be skipped.
-GBDIST_INLINE bool may_split(const TreeRules& rules, const Criterion& c, const Node& node) {
+GBDIST_INLINE bool may_split(const TreeRules& rules, const Criterion& c, const TreeNode& node) {
   return c.finite && node.depth < rules.max_depth && node.sums.hessian / 2 >= c.min_hessian &&
          node.sums.count / 2 >= c.min_count;
 }
 
 // Gives the node its best split if that gains more than gamma, and more than rounding could.
-GBDIST_INLINE bool adopt_split(const Criterion& c, const Split& split, Node* node) {
+GBDIST_INLINE bool adopt_split(const Criterion& c, const Split& split, TreeNode* node) {
   if (split.column < 0) return false;
   const double improvement = split.score - leaf_score(c, node->sums, node->lower, node->upper);
   if (!(improvement > c.gamma && improvement > magnitude(split.score) * 0x1p-40)) return false;
@@ -52,8 +52,8 @@ GBDIST_INLINE bool adopt_split(const Criterion& c, const Split& split, Node* nod
 
 // Writes the children of nodes[index] to nodes[left] and nodes[left + 1].
 GBDIST_INLINE void open_node(const TreeRules& rules, const Criterion& c, const Column* columns,
-                             Node* nodes, i32 index, i32 left) {
-  Node& node = nodes[index];
+                             TreeNode* nodes, i32 index, i32 left) {
+  TreeNode& node = nodes[index];
   const Sums sums[2] = {node.split.left, node.sums - node.split.left};
   const i32 monotone = columns[node.split.column].monotone;
   const double middle = monotone == 0 ? 0.0
@@ -71,7 +71,7 @@ GBDIST_INLINE void open_node(const TreeRules& rules, const Criterion& c, const C
 
 // The child with the smaller hessian, whose histogram is built from its rows: 0 for the left, 1 for
 // the right. The sums are global, so every rank picks the same one.
-GBDIST_INLINE i32 lighter_child(const Node& node) {
+GBDIST_INLINE i32 lighter_child(const TreeNode& node) {
   return node.split.left.hessian > node.sums.hessian - node.split.left.hessian;
 }
 

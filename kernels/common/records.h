@@ -52,7 +52,7 @@ struct Split {
 };
 
 // A node of the growing tree. The root is node 0, and the right child follows the left.
-struct Node {
+struct TreeNode {
   Sums sums;
   Split split;
   double improvement;  // The gain of `split` in fixed-point units, which orders best-first growth.

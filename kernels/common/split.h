@@ -134,8 +134,8 @@ GBDIST_INLINE i32 settle_missing(const Sums& total, const Sums& left, const Sums
 // constraints, that column and those of all the node's ancestors must be the same column, or be in
 // one group.
 GBDIST_INLINE bool column_is_allowed(const TreeRules& rules, const TreeDraws& draws,
-                                     const u64* groups, const Node* nodes, i32 node, i32 position,
-                                     i32 column) {
+                                     const u64* groups, const TreeNode* nodes, i32 node,
+                                     i32 position, i32 column) {
   if (draws.columns_per_node < draws.n_columns &&
       shuffled_position(nodes[node].key, position, draws.n_columns) >=
           static_cast<u32>(draws.columns_per_node)) {

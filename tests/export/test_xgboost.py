@@ -6,7 +6,7 @@ import pytest
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gbdist.backends.cpu.forest import shap_values
+from gbdist.backends.cpu.shap import shap_values
 from gbdist.export import to_xgboost
 from gbdist.numerics.extension import native
 from tests.export.versions import IS_OLD_XGBOOST, expecting_warnings, predictions_of

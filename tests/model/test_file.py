@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 
 from gbdist.backends.cpu import forest as cpu_forest
 from gbdist.backends.cpu.matrix import native_matrix
+from gbdist.backends.cpu.shap import shap_values
 from gbdist.model import file, inspection
 from gbdist.model.file import MODEL_FORMAT
 from gbdist.model.forest import NODE
@@ -43,9 +44,11 @@ def use(model):
     assert_array_equal(cpu_forest.apply(pool, forest, X), plain_leaves(forest, X))
     cpu_forest.predict(pool, forest, csr_array(X))
     scores = np.zeros((forest.n_outputs, 5))
-    cpu_forest._compile(forest).native.add_scores(pool, native_matrix(X), 0, 5, scores, sliced=True)
+    cpu_forest.compile_forest(forest).native.add_scores(
+        pool, native_matrix(X), 0, 5, scores, sliced=True
+    )
     with np.errstate(all="ignore"):
-        cpu_forest.shap_values(pool, forest, X)
+        shap_values(pool, forest, X)
     inspection.tree_table(model), inspection.importances(model)
     assert file.from_bytes(file.to_bytes(model)).fingerprint() == model.fingerprint()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gbdist.backends.protocol import GrownTree
-from gbdist.backends.records import MAX_CATEGORY_BINS, NODE
+from gbdist.backends.records import MAX_CATEGORY_BINS, TREE_NODE
 from tests.reference.arithmetic import draw, shuffled_position
 
 GRADIENT, HESSIAN, COUNT = range(3)
@@ -192,7 +192,7 @@ class Tree:
         return [(index, node.rows) for index, node in enumerate(self.nodes) if node.left < 0]
 
     def grown(self):
-        records = np.zeros(len(self.nodes), NODE)
+        records = np.zeros(len(self.nodes), TREE_NODE)
         for record, node in zip(records, self.nodes, strict=True):
             self._describe(node, record)
         counts = [len(node.rows) * (node.left < 0) for node in self.nodes]

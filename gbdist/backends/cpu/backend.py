@@ -11,6 +11,7 @@ from gbdist.backends.cpu import forest as host_forest
 from gbdist.backends.cpu.evaluator import CpuEvaluator
 from gbdist.backends.cpu.lambdarank import CpuLambdaRank
 from gbdist.backends.cpu.matrix import native_matrix
+from gbdist.backends.cpu.shap import shap_values
 from gbdist.backends.cpu.trainer import CpuTrainer
 from gbdist.backends.protocol import (
     Batch,
@@ -84,7 +85,7 @@ class CpuBackend:
         return host_forest.apply(self.pool, forest, matrix)
 
     def shap_values(self, forest: Forest, matrix: Matrix) -> Floats:
-        return host_forest.shap_values(self.pool, forest, matrix)
+        return shap_values(self.pool, forest, matrix)
 
     def close(self) -> None:
         self.pool.stop()

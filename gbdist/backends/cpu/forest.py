@@ -1,4 +1,4 @@
-"""Scores, leaves and SHAP values of a finished forest, on the CPU.
+"""Scores and leaves of a finished forest, on the CPU.
 
 Two kernels find the same leaves. One walks each row down each tree. The other is bit-sliced: it is
 several times as fast on most forests, but works on 512 rows at a time and takes longer to prepare.
@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.data.matrix import Matrix
 from gbdist.model.forest import Forest
-from gbdist.model.shapley import shap_plan
 from gbdist.numerics.extension import as_bytes, native
 
 # Python sees Ctrl-C only between calls, so the first visits about this many nodes. Calls grow while
@@ -56,17 +55,6 @@ def apply(pool: Any, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:
     return leaves
 
 
-def shap_values(pool: Any, forest: Forest, matrix: Matrix) -> NDArray[np.float64]:
-    """(rows, outputs, columns + 1) contributions to the raw scores, with the bias last."""
-    plan = shap_plan(forest)
-    result = plan.empty_result(*matrix.shape)
-    for table in plan.tables():
-        passes, entries = as_bytes(table.passes), as_bytes(table.entries)
-        kernel = partial(_compile(forest).native.add_shap, passes=passes, entries=entries)
-        _run(kernel, pool, matrix, result, len(table.entries))
-    return result
-
-
 @dataclass(frozen=True)
 class _PredictionCosts:
     """Rough nanoseconds, as measured on an AMD EPYC. They choose a kernel, never a result."""
@@ -94,7 +82,7 @@ class _PredictionCosts:
         )
 
 
-class _CompiledForest:
+class CompiledForest:
     """A forest in the extension, which lays it out for each kernel on first use."""
 
     def __init__(self, forest: Forest) -> None:
@@ -114,27 +102,28 @@ class _CompiledForest:
         return saving > 0 and self._savings > costs.preparing_slices
 
 
-_compiled: WeakKeyDictionary[Forest, _CompiledForest] = WeakKeyDictionary()
+_compiled: WeakKeyDictionary[Forest, CompiledForest] = WeakKeyDictionary()
 
 
-def _compile(forest: Forest) -> _CompiledForest:
+def compile_forest(forest: Forest) -> CompiledForest:
     compiled = _compiled.get(forest)
     if compiled is None:
-        compiled = _compiled[forest] = _CompiledForest(forest)
+        compiled = _compiled[forest] = CompiledForest(forest)
     return compiled
 
 
 def _find_leaves(
     method: Callable[..., None], pool: Any, forest: Forest, matrix: Matrix, results: np.ndarray
 ) -> None:
-    compiled = _compile(forest)
+    compiled = compile_forest(forest)
     kernel = partial(method, compiled.native, sliced=compiled.should_slice(forest, matrix.shape[0]))
-    _run(kernel, pool, matrix, results, _VISITS_PER_WALK * forest.n_trees)
+    run_interruptibly(kernel, pool, matrix, results, _VISITS_PER_WALK * forest.n_trees)
 
 
-def _run(
+def run_interruptibly(
     kernel: Callable[..., None], pool: Any, matrix: Matrix, results: np.ndarray, visits_per_row: int
 ) -> None:
+    """Call `kernel` on ranges of rows that are short enough for Ctrl-C to be seen."""
     view, n_rows = native_matrix(matrix), matrix.shape[0]
     step = _whole_slices(1 + _VISITS_PER_CALL // (1 + visits_per_row))
     begin = 0

@@ -17,7 +17,7 @@ from gbdist.backends.protocol import (
     TrainingRows,
     TreeSpec,
 )
-from gbdist.backends.records import NODE, SPLIT, SUMS
+from gbdist.backends.records import SPLIT, SUMS, TREE_NODE
 from gbdist.numerics.extension import as_bytes, native
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class CpuTrainer:
     def finish_tree(self, *, add_to_scores: bool) -> GrownTree:
         if add_to_scores:
             self._native.add_own_values()
-        nodes = np.empty(self._native.n_nodes(), NODE)
+        nodes = np.empty(self._native.n_nodes(), TREE_NODE)
         row_counts = np.empty(len(nodes), np.int64)
         self._native.read_tree(as_bytes(nodes), row_counts)
         return GrownTree(nodes, row_counts)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gbdist.backends.cuda.forest import upload_forest
-from gbdist.backends.cuda.launching import Scratch, launch_over
+from gbdist.backends.cuda.launching import UploadBuffer, launch_over
 from gbdist.backends.cuda.matrix import resident
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import EXACT_LIMBS
@@ -11,7 +11,7 @@ from gbdist.data.matrix import Matrix
 from gbdist.gpu import Stream
 from gbdist.model.forest import Forest
 
-# A round of 16,000 nodes. More than that makes the scratch memory grow, between two rounds.
+# A round of 16,000 nodes. More than that makes the upload buffer grow, between two rounds.
 _ROUND_BYTES = 1 << 20
 
 
@@ -26,14 +26,14 @@ class CudaEvaluator:
         self._labels = stream.to_device(labels)
         self._weights = None if weights is None else stream.to_device(weights)
         self._scores = stream.to_device(np.broadcast_to(scores, (len(scores), len(labels))))
-        self._scratch = Scratch(stream, _ROUND_BYTES)
+        self._uploads = UploadBuffer(stream, _ROUND_BYTES)
 
     def add_trees(self, forest: Forest) -> None:
-        trees, scores = upload_forest(self._scratch, forest), self._scores
+        trees, scores = upload_forest(self._uploads, forest), self._scores
         launch_over(self._stream, self._add_trees, scores.size, trees, self._matrix, scores)
 
     def sum_metric(self, metric: np.ndarray, quantiles: Floats) -> Integers:
-        levels, limbs = self._scratch.upload(quantiles, np.zeros(EXACT_LIMBS, np.int64))
+        levels, limbs = self._uploads.upload(quantiles, np.zeros(EXACT_LIMBS, np.int64))
         n_rows = len(self._labels)
         rows = (self._labels, self._weights, self._scores, np.int64(n_rows))
         launch_over(self._stream, self._sum_metric, n_rows, metric, levels, *rows, limbs)

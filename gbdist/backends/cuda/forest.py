@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.cuda.launching import Scratch, launch_over
+from gbdist.backends.cuda.launching import UploadBuffer, launch_over
 from gbdist.backends.cuda.matrix import CHUNK_BYTES, chunks
 from gbdist.backends.cuda.records import BIN_VALUES, DEVICE_FOREST, Argument
 from gbdist.backends.protocol import BinnedData, Floats
@@ -12,11 +12,9 @@ from gbdist.gpu import Stream
 from gbdist.model.forest import Forest
 
 
-def upload_forest(scratch: Scratch, forest: Forest) -> Argument:
-    """A DeviceForest of forest.cuh, valid until the scratch memory's next upload."""
-    nodes, tree_starts, bits = scratch.upload(
-        forest.nodes, forest.tree_starts, forest.category_bits
-    )
+def upload_forest(buffer: UploadBuffer, forest: Forest) -> Argument:
+    """A DeviceForest of forest.cuh, valid until the buffer's next upload."""
+    nodes, tree_starts, bits = buffer.upload(forest.nodes, forest.tree_starts, forest.category_bits)
     return Argument.of(
         DEVICE_FOREST,
         nodes=nodes,
@@ -29,7 +27,7 @@ def upload_forest(scratch: Scratch, forest: Forest) -> Argument:
 
 def predict(stream: Stream, forest: Forest, matrix: Matrix, margins: Floats | None) -> Floats:
     kernel = stream.device.load_module("predict").kernel("add_trees")
-    trees = upload_forest(Scratch(stream), forest)
+    trees = upload_forest(UploadBuffer(stream), forest)
     result = np.empty((forest.n_outputs, matrix.shape[0]))
     result[:] = forest.base_score[:, None] if margins is None else margins
     for rows, raw in chunks(stream, matrix, 8 * forest.n_outputs):
@@ -41,7 +39,7 @@ def predict(stream: Stream, forest: Forest, matrix: Matrix, margins: Floats | No
 
 def replay(stream: Stream, forest: Forest, data: BinnedData, scores: Floats) -> None:
     kernel = stream.device.load_module("predict").kernel("replay_trees")
-    trees = upload_forest(Scratch(stream), forest)
+    trees = upload_forest(UploadBuffer(stream), forest)
     columns, edges = map(stream.to_device, (data.bins.columns, data.bins.edges))
     values = Argument.of(BIN_VALUES, rows=data.storage.record, columns=columns, edges=edges)
     step = max(CHUNK_BYTES // (8 * forest.n_outputs), 1)
@@ -55,7 +53,7 @@ def replay(stream: Stream, forest: Forest, data: BinnedData, scores: Floats) -> 
 
 def apply(stream: Stream, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:
     kernel = stream.device.load_module("predict").kernel("find_leaves")
-    trees = upload_forest(Scratch(stream), forest)
+    trees = upload_forest(UploadBuffer(stream), forest)
     result = np.empty((matrix.shape[0], forest.n_trees), np.int32)
     for rows, raw in chunks(stream, matrix, 4 * forest.n_trees):
         leaves = stream.device.empty(result[rows].T.shape, np.int32)

@@ -26,7 +26,7 @@ _SPARSE_SHARED_BINS = 4096
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TilePlan:
     """The shape of a launch of `build_histograms`; see Tiling in histogram.cu."""
 
     count: int
@@ -37,7 +37,7 @@ class Tiles:
     grid: int
 
 
-def plan_tiles(properties: Properties, rows: BinnedRows, n_bins: int, planes: int) -> Tiles:
+def plan_tiles(properties: Properties, rows: BinnedRows, n_bins: int, planes: int) -> TilePlan:
     """Take the widest tile, up to a column for each lane, whose `n_bins` fit in shared memory."""
     cells = properties.shared_memory_per_block // (4 * planes)
     if rows.bin_bytes:
@@ -57,14 +57,14 @@ def plan_tiles(properties: Properties, rows: BinnedRows, n_bins: int, planes: in
     blocks = properties.sm_count * per_sm * min(count, 4)
     shares = min(max(blocks // count, 1), ceil_div(rows.n_rows, MIN_SHARE))
     block = _THREADS_PER_SM // per_sm
-    return Tiles(count, row_threads, shared_bins, shared_bytes, block, count * shares)
+    return TilePlan(count, row_threads, shared_bins, shared_bytes, block, count * shares)
 
 
-class _Source(NamedTuple):
+class _HistogramLaunch(NamedTuple):
     """Rows to build histograms from, and how."""
 
     rows: BinnedRows
-    tiles: Tiles
+    tiles: TilePlan
     kernel: Kernel
     tiling: Argument
 
@@ -126,7 +126,7 @@ class HistogramBuilder:
             copy = allocate_dense(self._stream, rows.n_rows, n_columns, rows.bin_bytes)
             self._copy = self._source_for(copy)
 
-    def _source_for(self, rows: BinnedRows) -> _Source:
+    def _source_for(self, rows: BinnedRows) -> _HistogramLaunch:
         n_bins = int(self._sizes.max() if rows.bin_bytes else self._sizes.sum())
         tiles = plan_tiles(self._stream.device.properties, rows, n_bins, self._planes)
         tiling = Argument.of(
@@ -139,7 +139,7 @@ class HistogramBuilder:
             min_share=MIN_SHARE,
         )
         kernel = self._module.kernel("build_histograms", tiles.shared_bytes)
-        return _Source(rows, tiles, kernel, tiling)
+        return _HistogramLaunch(rows, tiles, kernel, tiling)
 
     def _dense(self, chosen: NDArray[np.int32]) -> tuple[np.ndarray, np.ndarray, int]:
         sizes, positions = self._sizes[chosen], np.arange(len(chosen))

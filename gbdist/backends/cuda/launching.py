@@ -42,7 +42,7 @@ def launch_over(stream: Stream, kernel: Kernel, n_items: int, *args: Any) -> Non
     stream.launch(kernel, grid_for(stream, n_items), BLOCK, args)
 
 
-class Scratch:
+class UploadBuffer:
     """Device memory for the small inputs and results of each round. It grows if it must."""
 
     def __init__(self, stream: Stream, nbytes: int = 0) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gbdist.backends.cuda.records import NODE_STATE, ROUTE, TREE_COUNTERS, Argument
 from gbdist.backends.protocol import GrownTree, TreeSpec
-from gbdist.backends.records import NODE
+from gbdist.backends.records import TREE_NODE
 from gbdist.gpu import DeviceArray, Stream
 
 # A deep tree may have two nodes for each row, and seldom does. Past this many (51 MB), room is
@@ -23,8 +23,8 @@ class NodeStore:
         self._limit = _most_nodes(spec, total_rows)
         self._best_first = spec.schedule.max_leaves > 0
         self._parts: list[DeviceArray] = []
-        blind = 1 + 4 * sum(spec.schedule.blind_widths)
-        self._resize(self._limit if self._best_first else max(RESERVED_NODES, blind))
+        known = 1 + 4 * sum(spec.schedule.known_widths)
+        self._resize(self._limit if self._best_first else max(RESERVED_NODES, known))
         self.start()
 
     def start(self) -> None:
@@ -48,7 +48,7 @@ class NodeStore:
         """Wait for the tree. Its counters and its nodes come in one copy."""
         raw = self._stream.download(self._parts[0][: _bytes_for(self._at_most)])
         n_nodes = raw[: TREE_COUNTERS.itemsize].view(TREE_COUNTERS)["n_nodes"][0]
-        nodes = raw[TREE_COUNTERS.itemsize :].view(NODE)[:n_nodes]
+        nodes = raw[TREE_COUNTERS.itemsize :].view(TREE_NODE)[:n_nodes]
         row_counts = nodes["local_rows"].astype(np.int64)
         nodes["local_rows"] = 0  # What is left is the same on all ranks.
         return GrownTree(nodes, row_counts)
@@ -73,4 +73,4 @@ class NodeStore:
 
 
 def _bytes_for(n_nodes: int) -> int:
-    return TREE_COUNTERS.itemsize + n_nodes * NODE.itemsize
+    return TREE_COUNTERS.itemsize + n_nodes * TREE_NODE.itemsize

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gbdist.backends.cuda.forest import upload_forest
-from gbdist.backends.cuda.launching import Scratch, launch_over, load_kernels
+from gbdist.backends.cuda.launching import UploadBuffer, launch_over, load_kernels
 from gbdist.backends.cuda.matrix import chunks
 from gbdist.backends.protocol import Floats
 from gbdist.data.matrix import Matrix
@@ -20,7 +20,7 @@ def shap_values(stream: Stream, forest: Forest, matrix: Matrix) -> Floats:
     plan = shap_plan(forest)
     result = plan.empty_result(*matrix.shape)
     gather, add_shap = load_kernels(stream, "shap", "gather_slots add_shap").values()
-    trees, table_memory = upload_forest(Scratch(stream), forest), Scratch(stream)
+    trees, table_memory = upload_forest(UploadBuffer(stream), forest), UploadBuffer(stream)
     columns = stream.to_device(plan.columns)
     n_outputs, n_slots, depth = forest.n_outputs, len(columns), plan.depth
     row_bytes = 8 * (n_slots + n_outputs * (n_slots + depth * (1 + POINTS)))

@@ -14,7 +14,7 @@ from gbdist.backends.cuda.histograms import HistogramBuilder
 from gbdist.backends.cuda.launching import (
     BLOCK,
     WARP,
-    Scratch,
+    UploadBuffer,
     grid_for,
     launch_over,
     load_kernels,
@@ -72,7 +72,7 @@ class CudaTrainer:
         self._tree = self._allocate_tree(rows, spec)
         self._tree.update(rows=data.storage.record)
         self._nodes = NodeStore(stream, spec, rows.total_rows, self._tree)
-        self._scratch = Scratch(stream)
+        self._uploads = UploadBuffer(stream)
         self._at_root = False
         self._n_nodes = 0
 
@@ -103,7 +103,7 @@ class CudaTrainer:
         self._on_chunks("sample_rows", 1)
 
     def steps(self) -> Iterator[int]:
-        yield from self._schedule.blind_widths
+        yield from self._schedule.known_widths
         while self._schedule.open_ended and (width := self._live_tasks()):
             yield width
 
@@ -151,14 +151,14 @@ class CudaTrainer:
         return self._sum_residuals(name, centres, self._n_nodes, np.float64(delta))
 
     def add_leaf_values(self, values: Floats) -> None:
-        self._on_rows("add_leaf_values", *self._scratch.upload(values))
+        self._on_rows("add_leaf_values", *self._uploads.upload(values))
 
     def scores(self) -> Floats:
         return self._stream.download(self._gradients.scores)
 
     def _sum_residuals(self, name: str, by_node: np.ndarray, size: int, *more: object) -> Integers:
-        self._scratch.reserve(_REFIT_BYTES)
-        given, sums = self._scratch.upload(by_node, np.zeros(size, np.int64))
+        self._uploads.reserve(_REFIT_BYTES)
+        given, sums = self._uploads.upload(by_node, np.zeros(size, np.int64))
         self._on_rows(name, given, sums, *more)
         return self._stream.download(sums)
 

@@ -42,7 +42,7 @@ def with_sets(base_score: Floats, nodes: np.ndarray, sizes: Integers, sets: list
 
 
 class ForestBuilder:
-    """Collects a fit's trees, and converts them only when they are needed or have piled up."""
+    """Collects a fit's trees, and converts them only when they are needed or have accumulated."""
 
     def __init__(self, start: Forest, columns: Columns, group: Group) -> None:
         self._base_score = start.base_score

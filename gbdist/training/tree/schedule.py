@@ -7,9 +7,9 @@ from gbdist.training.group import Group
 from gbdist.training.params import TrainParams
 
 _WIDEST_STEP = 512
-_MOST_BLIND_STEPS = 255
-# Best-first growth can't keep to a small budget by its order, and to do without subtraction more
-# than doubles its work.
+_MOST_KNOWN_STEPS = 255
+# Best-first growth can't reorder its nodes to save memory, and going without subtraction more than
+# doubles its work. So it may use this much for histograms, whatever the budget.
 _BEST_FIRST_BYTES = 2**30
 
 
@@ -29,8 +29,8 @@ def plan_schedule(
         slots=max_leaves if subtract else 0,
         max_leaves=max_leaves,
         subtract=subtract,
-        blind_widths=(1,) * min(steps, _MOST_BLIND_STEPS),
-        open_ended=steps > _MOST_BLIND_STEPS,
+        known_widths=(1,) * min(steps, _MOST_KNOWN_STEPS),
+        open_ended=steps > _MOST_KNOWN_STEPS,
     )
 
 
@@ -39,7 +39,7 @@ def _level_by_level(depth: int, total_rows: int, affordable: int) -> Schedule:
     levels = [min(2 ** max(level - 1, 0), total_rows) for level in range(depth)]
 
     def slots(width: int) -> int:
-        # A step leaves at most `width` nodes on the stack, under nodes that are all deeper.
+        # The stack of waiting nodes has at most `width` of each depth.
         return min(2 ** (depth - 1), total_rows, width * (depth + 1))
 
     width = min(levels[-1], _WIDEST_STEP)

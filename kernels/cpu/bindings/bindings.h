@@ -38,7 +38,7 @@ struct BoundMatrix {
 void bind_binning(nb::module_& module);
 void bind_training(nb::module_& module);
 void bind_arithmetic(nb::module_& module);
-void bind_inference(nb::module_& module);
+void bind_prediction(nb::module_& module);
 void bind_ranking(nb::module_& module);
 
 }  // namespace gbdist

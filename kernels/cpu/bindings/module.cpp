@@ -63,6 +63,6 @@ NB_MODULE(_native, module) {
   bind_binning(module);
   bind_training(module);
   bind_arithmetic(module);
-  bind_inference(module);
+  bind_prediction(module);
   bind_ranking(module);
 }

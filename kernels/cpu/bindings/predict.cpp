@@ -78,7 +78,7 @@ class BoundForest {
 
 }  // namespace
 
-void bind_inference(nb::module_& module) {
+void bind_prediction(nb::module_& module) {
   using nb::literals::operator""_a;
   nb::class_<BoundForest>(module, "Forest")
       .def(nb::init<Input<u8>, Input<i64>, Input<u32>, i64>())

@@ -7,16 +7,16 @@
 namespace gbdist {
 namespace {
 
-struct Member {
+struct QueryMember {
   double score;
   double gain;
 };
 
 // Tied members share their places' discounts.
-double discounted_gain(std::vector<Member>& members, const double* discounts) {
+double discounted_gain(std::vector<QueryMember>& members, const double* discounts) {
   // A stable sort fixes the order of every sum, and stays within bounds if a score is NaN.
   std::stable_sort(members.begin(), members.end(),
-                   [](const Member& a, const Member& b) { return a.score > b.score; });
+                   [](const QueryMember& a, const QueryMember& b) { return a.score > b.score; });
   double total = 0.0;
   for (std::size_t place = 0; place < members.size();) {
     const std::size_t first = place;
@@ -33,7 +33,7 @@ double discounted_gain(std::vector<Member>& members, const double* discounts) {
 // Query q is the stretch from starts[q] to starts[q + 1] of the other arrays.
 void discounted_gains(Input<double> scores, Input<double> gains, Input<double> discounts,
                       Input<i64> starts, Output<double> totals) {
-  std::vector<Member> members;
+  std::vector<QueryMember> members;
   for (std::size_t query = 0; query < totals.size(); ++query) {
     members.clear();
     for (i64 at = starts.data()[query]; at < starts.data()[query + 1]; ++at) {

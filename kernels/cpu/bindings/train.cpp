@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cpu/bindings/bindings.h"
+#include "cpu/train/lambdarank.h"
 #include "cpu/train/trainer.h"
 
 namespace gbdist {
@@ -58,7 +59,7 @@ void bind_tree_loop(nb::class_<Trainer>& t) {
   });
   t.def("n_nodes", [](const Trainer& self) { return self.tree.nodes.size(); });
   t.def("read_tree", [](const Trainer& self, Output<u8> nodes, Output<i64> counts) {
-    std::copy(self.tree.nodes.begin(), self.tree.nodes.end(), as<Node>(nodes));
+    std::copy(self.tree.nodes.begin(), self.tree.nodes.end(), as<TreeNode>(nodes));
     self.count_rows(counts.data());
   });
 }

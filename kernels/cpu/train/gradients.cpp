@@ -1,10 +1,8 @@
 #include "cpu/train/gradients.h"
 
 #include <algorithm>
-#include <numeric>
 #include <stdexcept>
 
-#include "common/lambdarank.h"
 #include "common/losses.h"
 #include "cpu/runtime/dispatch.h"
 
@@ -156,41 +154,6 @@ void Gradients::round(ThreadPool& pool, const Peaks* peaks) {
       GradientPair* pairs = &pairs_[k * targets_.n_rows + row];
       for (i64 i = 0; i < size; ++i) pairs[i] = to_fixed_point({g[i], h[i]}, scales);
     });
-  });
-}
-
-void rank_queries(ThreadPool& pool, const Queries& queries, const double* scores, i64 n_rows,
-                  const double* foreign_scores, double* gradients, double* hessians) {
-  pool.for_ranges(queries.n_queries, 16, [&](i64 begin, i64 end, int) {
-    std::vector<i32> order;
-    std::vector<double> ranked_scores, ranked_gains;
-    for (i64 query = begin; query < end; ++query) {
-      const i64 start = queries.starts[query];
-      const i32 size = queries.starts[query + 1] - start;
-      const i64* members = queries.members + start;
-      const auto score = [&](i32 m) {
-        return members[m] < n_rows ? scores[members[m]] : foreign_scores[members[m] - n_rows];
-      };
-      order.resize(size);
-      std::iota(order.begin(), order.end(), 0);
-      // Unlike std::sort, this stays within bounds if a score is NaN.
-      std::stable_sort(order.begin(), order.end(),
-                       [&](i32 a, i32 b) { return ranks_before(score(a), a, score(b), b); });
-      ranked_scores.resize(size);
-      ranked_gains.resize(size);
-      for (i32 place = 0; place < size; ++place) {
-        ranked_scores[place] = score(order[place]);
-        ranked_gains[place] = queries.gains[start + order[place]];
-      }
-      for (i32 place = 0; place < size; ++place) {
-        const i64 row = members[order[place]];
-        if (row >= n_rows) continue;
-        const Derivatives d = lambdarank_derivatives(ranked_scores.data(), ranked_gains.data(),
-                                                     queries.discounts, size, place);
-        gradients[row] = d.gradient;
-        hessians[row] = d.hessian;
-      }
-    }
   });
 }
 

@@ -17,15 +17,6 @@ struct Targets {
   double* scores;         // [output][row]
 };
 
-// The record Queries of gbdist/backends/protocol.py.
-struct Queries {
-  i64 n_queries;
-  const i64* starts;
-  const i64* members;
-  const double* gains;
-  const double* discounts;
-};
-
 class Gradients {
  public:
   Gradients(const Targets& targets, const Loss& loss, const double* quantiles);
@@ -51,9 +42,5 @@ class Gradients {
   std::vector<Peaks> peaks_;
   Buffer<GradientPair> pairs_;
 };
-
-// The LambdaRank derivatives of the local rows.
-void rank_queries(ThreadPool& pool, const Queries& queries, const double* scores, i64 n_rows,
-                  const double* foreign_scores, double* gradients, double* hessians);
 
 }  // namespace gbdist

@@ -177,7 +177,7 @@ u32 RowPartitioner::divide_sparse(const RowRange& part, i32 column, const u8* si
   return n_left;
 }
 
-void RowPartitioner::divide(ThreadPool& pool, const std::vector<Node>& nodes,
+void RowPartitioner::divide(ThreadPool& pool, const std::vector<TreeNode>& nodes,
                             const std::vector<i32>& opened) {
   spans_.resize(nodes.size() * n_sections_);
   sides_.clear();
@@ -202,7 +202,7 @@ void RowPartitioner::divide(ThreadPool& pool, const std::vector<Node>& nodes,
     for (i64 item = first; item < last; ++item) {
       const i64 stripe = item % n_stripes_, group = item / n_stripes_;
       for (i64 i = group * n_opened / n_groups; i < (group + 1) * n_opened / n_groups; ++i) {
-        const Node& node = nodes[opened[i]];
+        const TreeNode& node = nodes[opened[i]];
         const u8* sides = &sides_[side_starts_[i]];
         for (i32 s = stripe; s < n_sections_; s += n_stripes_) {
           const RowRange part = span(opened[i], s);

@@ -38,7 +38,7 @@ class RowPartitioner {
   void reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs);
 
   // Divides the rows of nodes that were just opened between their children.
-  void divide(ThreadPool& pool, const std::vector<Node>& nodes, const std::vector<i32>& opened);
+  void divide(ThreadPool& pool, const std::vector<TreeNode>& nodes, const std::vector<i32>& opened);
 
   i64 sampled_rows(i32 node) const { return count(node, n_stripes_); }
   i64 all_rows(i32 node) const { return count(node, n_sections_); }

@@ -60,7 +60,7 @@ void fill_zero_bin(const Column& column, const Sums& total, i32 lanes, i64* bins
 template <bool kNative>
 class SplitScan {
  public:
-  SplitScan(const Criterion& criterion, const Node& node, Split& best, double* bounds)
+  SplitScan(const Criterion& criterion, const TreeNode& node, Split& best, double* bounds)
       : c_(criterion), node_(node), best_(best), bounds_(bounds) {
     const double own = leaf_score(c_, node.sums, node.lower, node.upper);
     const double needed = larger(c_.gamma * (1.0 - kMargin), magnitude(own) * 0x1p-41);
@@ -178,7 +178,7 @@ class SplitScan {
   void raise_cutoff() { cutoff_ = larger(cutoff_, best_.score - magnitude(best_.score) * kMargin); }
 
   const Criterion& c_;
-  const Node& node_;
+  const TreeNode& node_;
   Split& best_;
   double* bounds_;
   double cutoff_;  // A candidate whose bound is lower can't both win and be adopted.
@@ -202,7 +202,7 @@ void SplitFinder::search(i64 task_index, const i32* columns, i32 n_columns, i32 
   const i64 unkept_size = divide_up(matrix_->longest * lanes_, 8) * 8;
   i64* unkept = unkept_.reserve(2 * unkept_size);
   double* bounds = bounds_.reserve(matrix_->longest);
-  const Node* nodes[2] = {&tree.nodes[task.nodes[0]], &tree.nodes[larger(task.nodes[1], 0)]};
+  const TreeNode* nodes[2] = {&tree.nodes[task.nodes[0]], &tree.nodes[larger(task.nodes[1], 0)]};
   const bool live[2] = {may_split(tree.rules, tree.criterion, *nodes[0]),
                         task.nodes[1] >= 0 && may_split(tree.rules, tree.criterion, *nodes[1])};
 

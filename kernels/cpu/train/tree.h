@@ -50,7 +50,7 @@ class Tree {
   TreeDraws draws;
   Criterion criterion;
   const u64* groups;
-  std::vector<Node> nodes;
+  std::vector<TreeNode> nodes;
   std::vector<Task> tasks;
 
  private:

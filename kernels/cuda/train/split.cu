@@ -140,7 +140,7 @@ GBDIST_INLINE void write_categories(const Column& column, const StagedColumn& st
 }
 
 // Replaces `best` if the column has a better split.
-GBDIST_INLINE void search_column(const Tree& tree, const Node& node, i32 index,
+GBDIST_INLINE void search_column(const Tree& tree, const TreeNode& node, i32 index,
                                  const ColumnHistogram& bins, StagedColumn* stage, Split* best) {
   const Column column = tree.columns[index];
   const Sums missing = column.has_missing ? bins[column.n_bins] : Sums{};

@@ -81,7 +81,7 @@ struct Tree {
   i32* order;                 // Two lists of rows; see the top of this file.
   Criterion* criterion;
   TreeCounters* counters;
-  Node* nodes;
+  TreeNode* nodes;
   Route* routes;
   NodeState* node_states;
   Task* tasks;

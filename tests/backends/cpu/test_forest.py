@@ -58,7 +58,7 @@ def make_case(name, n_rows, dtype):
 
 @pytest.fixture(params=[False, True], ids=["walked", "sliced"])
 def each_kernel(request, monkeypatch):
-    monkeypatch.setattr(cpu_forest._CompiledForest, "should_slice", lambda *_: request.param)
+    monkeypatch.setattr(cpu_forest.CompiledForest, "should_slice", lambda *_: request.param)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -95,13 +95,13 @@ def test_every_number_of_thresholds(each_kernel):
 def test_other_instruction_sets_slice_alike(instructions):
     script = """if True:
         from tests.backends.cpu.test_forest import *
-        cpu_forest._CompiledForest.should_slice = lambda *_: True
+        cpu_forest.CompiledForest.should_slice = lambda *_: True
         check_every_number_of_thresholds()
         for name in "extreme", "float32 thresholds", "categories", "deep":
             for dtype in np.float32, np.float64:
                 forest, X, scores, _ = make_case(name, 600, dtype)
                 assert_array_equal(cpu_forest.predict(native.ThreadPool(1), forest, X), scores)
-        values = cpu_forest.shap_values(native.ThreadPool(1), forest, X)
+        values = shap_values(native.ThreadPool(1), forest, X)
         np.testing.assert_allclose(values.sum(axis=2).T, scores, atol=1e-12)
     """
     environment = {**os.environ, "GBDIST_ISA": instructions}
@@ -110,11 +110,11 @@ def test_other_instruction_sets_slice_alike(instructions):
 
 def test_slices_are_used_once_they_pay():
     forest = make_case("full", 1, np.float32)[0]
-    compiled = cpu_forest._CompiledForest(forest)
+    compiled = cpu_forest.CompiledForest(forest)
     assert not compiled.should_slice(forest, 512)
     assert any(compiled.should_slice(forest, 512) for _ in range(100))
     assert not compiled.should_slice(forest, 1)
-    assert cpu_forest._CompiledForest(forest).should_slice(forest, 100_000)
+    assert cpu_forest.CompiledForest(forest).should_slice(forest, 100_000)
 
 
 @pytest.mark.parametrize("n_leaves", [2**16, 2**16 + 1])

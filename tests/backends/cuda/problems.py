@@ -64,16 +64,16 @@ def bytes_in_use(emulator):
 
 
 def depthwise(depth, width=512):
-    """Blind while a level fits in a step, as a fit's schedule is."""
+    """Widths are known while a level fits in a step, as a fit's schedule is."""
     levels = [1] + [2**level for level in range(depth - 1)]
-    blind = tuple(level for level in levels if level <= width)
+    known = tuple(level for level in levels if level <= width)
     width = min(width, levels[-1])
-    return Schedule(width, 2 * width * depth, 0, True, blind, len(blind) < depth)
+    return Schedule(width, 2 * width * depth, 0, True, known, len(known) < depth)
 
 
-def best_first(leaves, subtract=True, blind=None):
+def best_first(leaves, subtract=True, known=None):
     return Schedule(
-        1, leaves * subtract, leaves, subtract, (1,) * (blind or leaves - 1), bool(blind)
+        1, leaves * subtract, leaves, subtract, (1,) * (known or leaves - 1), bool(known)
     )
 
 

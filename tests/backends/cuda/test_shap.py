@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from scipy.sparse import csr_array
 
 from gbdist.backends import open_backend
-from gbdist.backends.cpu import forest as cpu_forest
+from gbdist.backends.cpu.shap import shap_values
 from gbdist.backends.cuda import matrix as device_matrix
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.model import shapley
@@ -24,7 +24,7 @@ def backend(gpus):
 
 
 def on_cpu(forest, X):
-    return cpu_forest.shap_values(native.ThreadPool(1), forest, X)
+    return shap_values(native.ThreadPool(1), forest, X)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ SCHEDULES = {
     "one task a step": depthwise(7, width=1),
     "three tasks a step": depthwise(7, width=3),
     "best first": best_first(21),
-    "best first, asking": best_first(21, blind=4),
+    "best first, asking": best_first(21, known=4),
     "best first, no subtraction": best_first(21, subtract=False),
     "two leaves": best_first(2),
 }

@@ -19,7 +19,7 @@ def plan(histograms=10**6, rows=10**9, group=None, **parameters):
 @pytest.mark.parametrize("depth", range(1, 12))
 def test_usual_depths_need_no_count_from_the_device(depth):
     schedule = plan(max_depth=depth)
-    assert schedule.blind_widths == (1, *(2**level for level in range(depth - 1)))
+    assert schedule.known_widths == (1, *(2**level for level in range(depth - 1)))
     assert not schedule.open_ended
 
 
@@ -28,7 +28,7 @@ def test_usual_depths_need_no_count_from_the_device(depth):
 def test_histograms_stay_within_the_budget(depth, histograms):
     schedule = plan(histograms, max_depth=depth)
     assert schedule.slots + schedule.max_width <= histograms
-    assert max(schedule.blind_widths) <= schedule.max_width
+    assert max(schedule.known_widths) <= schedule.max_width
     assert schedule.open_ended == (schedule.max_width < 2 ** (depth - 2))
 
 
@@ -39,7 +39,7 @@ def test_the_smallest_budget_holds_on_every_rank():
 
 def test_a_leaf_limit_that_cannot_bind_grows_by_level():
     assert plan(max_depth=4, max_leaves=16) == plan(max_depth=4)
-    assert plan(max_depth=4, max_leaves=15).blind_widths == (1,) * 14
+    assert plan(max_depth=4, max_leaves=15).known_widths == (1,) * 14
 
 
 def test_best_first_growth_gives_up_subtraction_before_memory():
