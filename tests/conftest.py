@@ -1,5 +1,6 @@
 """What holds for every test: which may skip, and a report of where the time went."""
 
+import os
 from collections import Counter
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 pytest_plugins = ["tests.emulator.plugin"]
 
 MAY_SKIP = "real GPU"
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For onnxruntime, here and in every child process.
 
 
 def pytest_addoption(parser):

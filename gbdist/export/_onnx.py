@@ -183,34 +183,59 @@ def _add_trees(graph: _Graph, model: Model, matrix: str) -> str:
     # The operator has no base score. As first trees, it is added in the same order as in gbdist.
     base = model.forest.base_score
     forest = Forest.concatenate([constant_round(base), model.best_forest])
-    return graph.add("TreeEnsemble", matrix, n_targets=len(base), **_tree_attributes(forest))
+    attributes = _tree_attributes(_with_a_split_in_every_tree(forest))
+    return graph.add("TreeEnsemble", matrix, n_targets=len(base), **attributes)
+
+
+def _with_a_split_in_every_tree(forest: Forest) -> Forest:
+    """A root must be a split, so a tree of one leaf becomes a split with a copy on each side.
+
+    One leaf for both sides would be valid too, but some runtimes then read another leaf's value.
+    """
+    sizes = np.diff(forest.tree_starts)
+    is_single = sizes == 1
+    nodes = np.repeat(forest.nodes, np.repeat(np.where(is_single, 3, 1), sizes))
+    starts = np.concatenate([[0], np.cumsum(np.where(is_single, 3, sizes))])
+    roots = starts[:-1][is_single]
+    nodes["feature"][roots], nodes["threshold"][roots], nodes["left"][roots] = 0, 0, 1
+    return Forest(forest.base_score, nodes, starts, forest.category_bits)
+
+
+def _node_ids(forest: Forest) -> np.ndarray:
+    """Each node's index among the leaves, or among the splits: the operator has a list of each.
+
+    onnxruntime 1.23 takes a root for a leaf if its children have equal ids, even when one is a
+    split and the other a leaf. The leaves of such a tree therefore trade ids.
+    """
+    is_leaf = forest.nodes["feature"] < 0
+    ids = np.where(is_leaf, np.cumsum(is_leaf), np.cumsum(~is_leaf)) - 1
+    starts = forest.tree_starts
+    left = forest.left_children()[starts[:-1]]
+    for tree in np.flatnonzero(ids[left] == ids[left + 1]):
+        leaves = starts[tree] + np.flatnonzero(is_leaf[starts[tree] : starts[tree + 1]])
+        ids[leaves] = np.roll(ids[leaves], 1)
+    return ids
 
 
 def _tree_attributes(forest: Forest) -> dict[str, Any]:
-    """Splits and leaves are numbered apart. A tree of one leaf is a split with it on both sides."""
-    is_leaf = forest.nodes["feature"] < 0
-    is_split = ~is_leaf
-    is_split[forest.tree_starts[:-1]] = True
-    split_numbers = np.cumsum(is_split) - 1
-    numbers = np.where(is_leaf, np.cumsum(is_leaf) - 1, split_numbers)
-    splits = forest.nodes[is_split]
+    is_leaf, ids = forest.nodes["feature"] < 0, _node_ids(forest)
+    leaves = np.flatnonzero(is_leaf)[np.argsort(ids[is_leaf])]
+    splits, left = forest.nodes[~is_leaf], forest.left_children()[~is_leaf]
     has_set, missing_left = splits["category_count"] > 0, splits["missing_left"] != 0
-    left = forest.left_children()[is_split]
     members_right = has_set & missing_left
-    if_true = np.where(left < 0, np.flatnonzero(is_split), left + members_right)
-    if_false = np.where(left < 0, if_true, left + ~members_right)
+    if_true, if_false = left + members_right, left + ~members_right
     attributes = {
-        "tree_roots": split_numbers[forest.tree_starts[:-1]].tolist(),
+        "tree_roots": ids[forest.tree_starts[:-1]].tolist(),
         "nodes_modes": np.where(has_set, _BRANCH_MEMBER, _BRANCH_LEQ).astype(np.uint8),
-        "nodes_featureids": splits["feature"].clip(min=0).tolist(),
+        "nodes_featureids": splits["feature"].tolist(),
         "nodes_splits": np.where(has_set, 0.0, splits["threshold"]),
         "nodes_missing_value_tracks_true": (missing_left & ~has_set).astype(int).tolist(),
-        "nodes_truenodeids": numbers[if_true].tolist(),
+        "nodes_truenodeids": ids[if_true].tolist(),
         "nodes_trueleafs": is_leaf[if_true].astype(int).tolist(),
-        "nodes_falsenodeids": numbers[if_false].tolist(),
+        "nodes_falsenodeids": ids[if_false].tolist(),
         "nodes_falseleafs": is_leaf[if_false].astype(int).tolist(),
-        "leaf_targetids": (forest.node_trees()[is_leaf] % forest.n_outputs).tolist(),
-        "leaf_weights": forest.nodes["value"][is_leaf],
+        "leaf_targetids": (forest.node_trees()[leaves] % forest.n_outputs).tolist(),
+        "leaf_weights": forest.nodes["value"][leaves],
     }
     sets = codes_against_missing(forest)
     _check_size(_BYTES_PER_NODE * len(forest.nodes) + 8 * sum(len(codes) + 2 for codes in sets))

@@ -8,8 +8,17 @@ import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from gbdist import GBDistRegressor
 from gbdist.export import to_onnx
-from tests.model.forests import EXTREME, plain_predictions, probing_rows, random_model, with_levels
+from gbdist.model.forest import Forest
+from tests.model.forests import (
+    EXTREME,
+    plain_predictions,
+    probing_rows,
+    random_forest,
+    random_model,
+    with_levels,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -89,6 +98,26 @@ def test_labels_keep_their_values(classes):
 def test_models_without_splits(n_rounds):
     model, X = random_model(7, "softmax", depth=0, n_rounds=n_rounds), probing_rows(8, 3)
     assert_array_equal(run(to_onnx(model), X)["raw_score"], plain_predictions(model, X)[0])
+
+
+def test_a_root_with_a_leaf_on_one_side_and_a_split_on_the_other():
+    random = np.random.default_rng(0)
+    X = np.c_[random.integers(2, size=400), random.normal(size=400)]
+    estimator = GBDistRegressor(n_estimators=4).fit(X, X[:, 0] * (5 + X[:, 1]))
+    assert_array_equal(run(to_onnx(estimator), X)["prediction"], estimator.predict(X))
+
+
+@pytest.mark.parametrize("link", ["identity", "softmax"])
+def test_small_trees_in_any_order(link):
+    """Single leaves and lopsided roots, which older runtimes mistake for each other."""
+    X = probing_rows(0, 50)
+    for seed in range(20):
+        model = random_model(seed, link, n_rounds=0)
+        depths = np.random.default_rng(seed).integers(3, size=6)
+        trees = [random_forest([seed, t], 6, 1, depth, stop=0.4) for t, depth in enumerate(depths)]
+        model = replace(model, forest=Forest.concatenate([model.forest, *trees]))
+        raw = plain_predictions(model, X)[0].squeeze()
+        assert_array_equal(run(to_onnx(model), X)["raw_score"], raw)
 
 
 def test_metadata_gives_names_and_codes():
