@@ -119,7 +119,7 @@ class Piece:
             piece["stages"].append(name)
             record.add(results, name, outcome)
             save()
-            if entry.uses_nccl and len(outcome.problems) > known_problems:
+            if entry.is_retried and len(outcome.problems) > known_problems:
                 runner.find_mechanism(entry, outcome, self.log, self.left)
                 record.add(results, name, outcome)
                 save()

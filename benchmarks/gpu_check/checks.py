@@ -17,7 +17,8 @@ _SANITIZER_FINDING = re.compile(
 
 
 def doctor(stage: Stage) -> None:
-    (status,) = stage.run([sys.executable, "-m", "gbdist", "doctor"])
+    stalled_after = 600 if is_rehearsal() else 20
+    (status,) = stage.run([sys.executable, "-m", "gbdist", "doctor", "--timeout", stalled_after])
     if status:
         advice = " ".join(stage.output().partition("\nTo fix")[2].split())
         raise StageError(advice[:500] or f"it ended with status {status}")
@@ -41,7 +42,7 @@ def run_pytest(stage: Stage, marks: str, first: str, workers: int) -> None:
     selection = {"first": first, "finished": outcome.finished_tests, "only": stage.only_tests}
     (stage.folder / "selection.json").write_text(json.dumps(selection))
     journal.touch()
-    options = ["-q", "--tb=short", "-m", marks, "--continue-on-collection-errors"]
+    options = ["-q", "--tb=short", "--no-summary", "-m", marks, "--continue-on-collection-errors"]
     options += ["-p", "no:cacheprovider", "-p", f"{__package__}.pytest_plugin"]
     if importlib.util.find_spec("pytest_timeout"):
         # A signal would not reach a thread that is stuck in CUDA.

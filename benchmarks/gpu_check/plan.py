@@ -10,17 +10,17 @@ TOTAL_SECONDS = 1200
 class Entry(NamedTuple):
     function: str  # In this package. By name, since its module can't load before the build.
     seconds: int
-    uses_nccl: bool = False
+    is_retried: bool = False  # After a failure, with each mechanism of GBDIST_DISABLE off.
     arguments: tuple[str, ...] = ()
 
 
 # The shares leave 150 s of the total for three builds.
 STAGES = {
-    "fit": Entry("first_fit:compare_with_cpu", 90, uses_nccl=True),
-    "doctor": Entry("checks:doctor", 25, uses_nccl=True),
+    "fit": Entry("first_fit:compare_with_cpu", 90, is_retried=True),
+    "doctor": Entry("checks:doctor", 25),  # It tries each mechanism off by itself.
     "tall": Entry("fits:beside_xgboost", 65, arguments=("tall",)),
-    "tests": Entry("checks:device_tests", 150, uses_nccl=True),
-    "nccl": Entry("checks:nccl_tests", 210, uses_nccl=True),
+    "tests": Entry("checks:device_tests", 150, is_retried=True),
+    "nccl": Entry("checks:nccl_tests", 210, is_retried=True),
     "memcheck": Entry("checks:sanitize", 60, arguments=("memcheck",)),
     "repeat": Entry("fits:repeat", 50),
     "kernels": Entry("kernels:measure", 70),
@@ -30,8 +30,8 @@ STAGES = {
     "threads": Entry("fits:cpu_threads", 60),
     "flights": Entry("fits:beside_xgboost", 25, arguments=("flights",)),
     "wide": Entry("fits:beside_xgboost", 70, arguments=("wide",)),
-    "scaling": Entry("fits:scaling", 35, uses_nccl=True),
-    "collectives": Entry("collectives:measure", 20, uses_nccl=True),
+    "scaling": Entry("fits:scaling", 35, is_retried=True),
+    "collectives": Entry("collectives:measure", 20, is_retried=True),
 }
 
 

@@ -59,12 +59,12 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers send their reports here.
-        config.pluginmanager.register(_Journal(Path(os.environ[FOLDER], "results.jsonl")))
+        config.pluginmanager.register(_Journal(config))
 
 
 class _Journal:
-    def __init__(self, path):
-        self._path = path
+    def __init__(self, config):
+        self._config, self._path = config, Path(os.environ[FOLDER], "results.jsonl")
 
     def _write(self, **entry):
         with self._path.open("a") as file:
@@ -72,7 +72,9 @@ class _Journal:
 
     def _report(self, report):
         reason = report.longrepr[2].removeprefix("Skipped: ") if report.skipped else None
-        if report.failed:
+        if report.failed:  # Shown at once, since pytest may be killed before its summary.
+            parts = report.nodeid, report.longreprtext, report.capstdout, report.capstderr
+            self._config.get_terminal_writer().write("\nFAILED " + "\n".join(parts), flush=True)
             crash = getattr(report.longrepr, "reprcrash", None)
             reason = (crash.message if crash else report.longreprtext.strip()[-200:])[:200]
         self._write(test=report.nodeid, outcome=report.outcome, reason=reason)

@@ -151,10 +151,14 @@ class Stage:
 
 
 def _kill_group(child: subprocess.Popen) -> None:
+    # First a chance to show where it was, and to end children that have left its group.
+    child.send_signal(signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(1)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
     with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in the GPU's driver.
-        child.wait(5)
+        child.wait(2)
 
 
 if __name__ == "__main__":

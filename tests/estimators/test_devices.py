@@ -13,12 +13,10 @@ from tests.estimators.problems import assert_same, classification, regression
 from tests.gpu.arrays import foreign
 
 SMALL = {"n_estimators": 2, "max_depth": 2, "max_bin": 16}
+ON_TWO = {"categorical_features": [3], "validation_fraction": 0.2, "n_workers": 2}
 
 
-@pytest.mark.gpus(2)
-@pytest.mark.parametrize(
-    "options", [{}, {"categorical_features": [3], "validation_fraction": 0.2, "n_workers": 2}]
-)
+@pytest.mark.parametrize("options", [{}, pytest.param(ON_TWO, marks=pytest.mark.gpus(2))])
 def test_device_arrays_give_the_model_of_host_arrays(gpus, options):
     X, y = classification()
     X[:, 3] = np.round(X[:, 0]) * 10

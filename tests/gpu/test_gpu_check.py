@@ -229,6 +229,7 @@ def test_tests_go_on_where_they_were_cut_and_only_a_missing_package_excuses_one(
 
         record.add(written, "tests", runner.run_stage(entry, stage))
     assert stage.outcome.cut_short and stage.outcome.tests["passed"] == 1
+    assert "assert 1 == 2" in log.read_text()
     outcome = runner.run_stage(entry, Stage(200, log, record.to_continue(written, "tests")))
     assert (outcome.cut_short, outcome.finished_tests) == (False, [])
     assert outcome.tests == {"passed": 2, "failed": 2, "skipped": 1}
