@@ -94,6 +94,7 @@ def test_every_number_of_thresholds(each_kernel):
 @pytest.mark.parametrize("instructions", ["baseline", "avx2"])
 def test_other_instruction_sets_slice_alike(instructions):
     script = """if True:
+        from gbdist.backends.cpu.shap import shap_values
         from tests.backends.cpu.test_forest import *
         cpu_forest.CompiledForest.should_slice = lambda *_: True
         check_every_number_of_thresholds()
@@ -128,7 +129,7 @@ def test_trees_on_both_sides_of_the_limit_for_slices(n_leaves):
     is_sliceable = np.isfinite(cpu_forest._PredictionCosts.of(forest).slice_per_row)
     assert is_sliceable == (n_leaves == 2**16)
     leaves, matrix = np.empty((600, 2), np.int32), native_matrix(X)
-    compiled = cpu_forest._compile(forest).native
+    compiled = cpu_forest.compile_forest(forest).native
     compiled.find_leaves(native.ThreadPool(1), matrix, 0, 600, leaves, sliced=bool(is_sliceable))
     assert_array_equal(leaves, plain_leaves(forest, X))
 
@@ -181,7 +182,7 @@ def test_threads_share_a_forest(each_kernel):
 
 def test_a_forest_is_prepared_once_and_released_with_it():
     forest = random_forest(0)
-    assert cpu_forest._compile(forest) is cpu_forest._compile(forest)
+    assert cpu_forest.compile_forest(forest) is cpu_forest.compile_forest(forest)
     nodes = weakref.ref(forest.nodes)
     del forest
     gc.collect()
