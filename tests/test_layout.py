@@ -27,10 +27,17 @@ PARTS = {path.stem for path in (ROOT / "gbdist").iterdir()}
 OPTIONAL = {"cupy", "dask", "distributed", "matplotlib", "mpi4py", "onnx", "torch"}
 
 
-def imported_names(path):
-    """Everything that a file imports, also within functions and for annotations."""
+def walk(node, annotations):
+    yield node
+    if annotations or not isinstance(node, ast.If) or ast.unparse(node.test) != "TYPE_CHECKING":
+        for child in ast.iter_child_nodes(node):
+            yield from walk(child, annotations)
+
+
+def imported_names(path, *, annotations=True):
+    """Everything that a file imports, also within functions and, by default, for annotations."""
     package = ".".join(path.relative_to(ROOT).parent.parts)
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in walk(ast.parse(path.read_text()), annotations):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -57,13 +64,23 @@ def module_name(path):
 
 
 def imported_modules(path):
-    """For `from a import b`, that is `a.b` if it is a module, and otherwise `a`."""
-    for name in imported_names(path):
+    """At run time. `from a import b` gives `a.b` if that is a module, and otherwise `a`."""
+    for name in imported_names(path, annotations=False):
         yield name if name in MODULES.values() else name.rpartition(".")[0]
 
 
 MODULES = {path: module_name(path) for path in sorted((ROOT / "gbdist").rglob("*.py"))}
 KERNELS = [path for path in sorted((ROOT / "kernels").rglob("*.*")) if path.suffix != ".txt"]
+
+
+def test_only_the_backends_package_imports_a_backend():
+    assert not [
+        f"{name} imports {imported}"
+        for path, name in MODULES.items()
+        for imported in imported_modules(path)
+        if re.match(r"gbdist\.backends\.(cpu|cuda)\b", imported)
+        and not name.startswith("gbdist.backends")
+    ]
 
 
 def test_no_folder_has_more_than_about_15_source_files():

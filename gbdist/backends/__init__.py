@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from gbdist.backends.cpu import CpuBackend
+from gbdist.backends.cpu.edges import HostEdgeFinder
 from gbdist.backends.protocol import Backend
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator
     from gbdist.distributed.timeouts import Timeout
+
+__all__ = ["HostEdgeFinder", "open_backend"]
 
 
 def open_backend(
@@ -20,8 +24,6 @@ def open_backend(
     With no ``comm``, whose own timeout would hold, ``timeout`` limits each wait for the GPU.
     """
     if device is None:
-        from gbdist.backends.cpu import CpuBackend
-
         return CpuBackend(n_threads, comm)
     from gbdist.backends.cuda import CudaBackend
 
