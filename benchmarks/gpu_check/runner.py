@@ -48,10 +48,12 @@ def find_mechanism(entry: Entry, failure: Outcome, log: Path, left: Callable[[],
     def retry(*names: str) -> str:
         setting = ",".join(sorted([*features.disabled(), *names]))
         print(f"-- again, with {DISABLE}={setting}")
-        tests = failure.failed_tests[:_RETRIED_TESTS]
         stage = Stage(min(entry.seconds, left()), log, only_tests=tests, **{DISABLE: setting})
         return run_stage(entry, stage).status
 
+    tests = [test for test in failure.failed_tests if "::" in test][-_RETRIED_TESTS:]
+    if failure.failed_tests and not tests:  # Only files that could not be imported.
+        return
     cures = []
     for name in [name for name in features.FEATURES if features.is_enabled(name)]:
         status = retry(name)
