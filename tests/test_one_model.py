@@ -13,7 +13,7 @@ import pytest
 from gbdist.backends import open_backend
 from gbdist.data.encoding import to_matrix
 from gbdist.numerics.extension import native
-from gbdist.training.binning.edges import SAMPLE_ROWS
+from gbdist.training.binning.summary import SAMPLE_ROWS
 from tests.checkout import run
 from tests.ranks import run_ranks
 from tests.reference import ReferenceBackend
