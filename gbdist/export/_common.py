@@ -12,7 +12,7 @@ from gbdist.model.model import Model
 
 
 def codes_against_missing(forest: Forest) -> list[NDArray[np.int64]]:
-    """For each category split, the codes that don't go where missing values go.
+    """For each category split, the codes that go to the other side than missing values do.
 
     Both formats send a listed code one way and any other value the other way. Listing these codes
     therefore keeps unknown codes with the missing values.
@@ -30,7 +30,11 @@ def name_features(model: Model, features: Iterable[int]) -> str:
 
 
 def warn_if_finer_than_float32(model: Model, consequence: str) -> None:
-    """Training makes a threshold a float32 whenever one separates the values on its two sides."""
+    """Warn of splits that float32 input can't follow.
+
+    Training makes a threshold a float32 whenever one separates the values on its two sides. So any
+    other threshold lies between values that are equal in float32.
+    """
     nodes = model.best_forest.nodes
     splits = nodes[(nodes["feature"] >= 0) & (nodes["category_count"] == 0)]
     with np.errstate(over="ignore"):

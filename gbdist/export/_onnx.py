@@ -129,8 +129,9 @@ class _Graph:
 def _add_input(graph: _Graph, model: Model, dtype: np.dtype) -> str:
     """The input in float64, with categories as codes.
 
-    Runtimes truncate a value before they look it up in a small set, so each categorical column is
-    first searched for among its levels. That leaves only whole codes and NaN.
+    A runtime may truncate a value before it looks it up in a set, and so take 1.5 for category 1.
+    Each categorical column is therefore matched against its levels first, which leaves only whole
+    codes and NaN.
     """
     n_features = model.schema.n_features
     matrix = graph.input("X", dtype, n_features)
@@ -180,7 +181,7 @@ def _add_search(graph: _Graph, column: str, values: np.ndarray) -> str:
 
 
 def _add_trees(graph: _Graph, model: Model, matrix: str) -> str:
-    # The operator has no base score. As first trees, it is added in the same order as in gbdist.
+    # The operator has no base score. Putting it in the first trees keeps gbdist's order of sums.
     base = model.forest.base_score
     forest = Forest.concatenate([constant_round(base), model.best_forest])
     attributes = _tree_attributes(_with_a_split_in_every_tree(forest))

@@ -1,6 +1,7 @@
 """A model in the JSON format of XGBoost 3.1 and later, which stores float32."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,17 +23,21 @@ from gbdist.model.forest import Forest
 from gbdist.model.model import Model, fitted_model
 
 _VERSION = [3, 1, 0]
-_NO_PARENT = 2**31 - 1
-_INT64_CATEGORIES = 15
+_NO_PARENT = 2**31 - 1  # What XGBoost writes for a root.
+_INT64_CATEGORIES = 15  # XGBoost's code for that type of category.
 _MAX_CATEGORIES = 2**24
 _LARGEST = np.finfo(np.float32).max
-_ROUNDING_TO_REPORT = 1e-3  # As a part of the largest leaf value.
+_ROUNDING_TO_REPORT = 1e-3  # Float32's step over the largest leaf value, above which we warn.
 _RESERVED_IN_NAMES = re.compile(r"[\[\]<\x00-\x1f]")
 # XGBoost clips a base probability at 1e-6, and float32 blurs one that is near 1.
 _BASE_RANGES = {"sigmoid": (-13.0, 3.0), "exp": (-80.0, 80.0)}
 _SPARSE_DIFFERS = (
     "The model was trained on a sparse matrix, whose unstored cells are 0 to gbdist but missing to "
     "XGBoost. Give XGBoost dense rows."
+)
+_NOT_BINARY_JSON = (
+    "The file is JSON text, but XGBoost reads a name that ends in .ubj as binary JSON, and will "
+    "refuse it. End the name with .json."
 )
 _QUANTILES_MAY_CROSS = (
     "XGBoost 3.2 doesn't put quantiles in order, so they may cross. Use XGBoost 3.4 or later, or "
@@ -81,6 +86,8 @@ def to_xgboost(estimator: Any, path: FilePath, *, category_names: bool = True) -
     differences = [_SPARSE_DIFFERS] if model.trained_on_sparse else []
     if model.link == "sorted":
         differences.append(_QUANTILES_MAY_CROSS)
+    if os.fspath(path).lower().endswith(".ubj"):
+        differences.append(_NOT_BINARY_JSON)
     document = _document(model, category_names, differences)
     text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
     for difference in differences:
@@ -162,7 +169,7 @@ def _split_base_score(model: Model) -> tuple[list[float], Forest]:
 
 
 def _objective(model: Model) -> dict[str, Any]:
-    """One with the same link, and the same loss where XGBoost has it."""
+    """An XGBoost objective with the model's link, and with its loss if XGBoost has that."""
     name, n_outputs = model.parameters.get("objective"), model.forest.n_outputs
     if model.link == "softmax":
         return {"name": "multi:softprob", "softmax_multiclass_param": {"num_class": str(n_outputs)}}
@@ -207,7 +214,7 @@ def _check_category_counts(model: Model) -> None:
 
 
 def _stored_levels(model: Model, differences: list[str]) -> list[tuple[Any, ...]]:
-    """The levels of each feature, if any has some."""
+    """The levels to store for each feature, or an empty list if no feature is categorical."""
     categories = model.schema.categories
     if not categories:
         return []
@@ -216,7 +223,8 @@ def _stored_levels(model: Model, differences: list[str]) -> list[tuple[Any, ...]
     as_codes = [
         key
         for key, levels in categories.items()
-        if levels != (stored[key] if model.schema.names else tuple(range(len(levels))))
+        # By identity, since the codes (0, 1) would compare equal to the levels (False, True).
+        if (stored[key] is not levels if model.schema.names else levels != _codes(levels))
     ]
     if as_codes:
         differences.append(
@@ -234,7 +242,7 @@ def _stored_levels(model: Model, differences: list[str]) -> list[tuple[Any, ...]
 
 
 def _dictionaries(stored: list[tuple[Any, ...]]) -> dict[str, Any]:
-    """What XGBoost recodes a frame's categorical columns with."""
+    """The tables with which XGBoost turns a frame's categories into the model's codes."""
     return {
         "enc": [_encode_levels(levels) for levels in stored],
         "feature_segments": np.cumsum([0, *map(len, stored)]).tolist() if stored else [],
@@ -246,11 +254,15 @@ def _storable(levels: tuple[Level, ...]) -> tuple[Any, ...]:
     """The levels if XGBoost has a type for them, and otherwise their codes."""
     is_text = all(isinstance(level, str) for level in levels)
     is_whole = all(type(level) is int and -(2**63) <= level < 2**63 for level in levels)
-    return levels if is_text or is_whole else tuple(range(len(levels)))
+    return levels if is_text or is_whole else _codes(levels)
+
+
+def _codes(levels: tuple[Level, ...]) -> tuple[int, ...]:
+    return tuple(range(len(levels)))
 
 
 def _search_order(levels: tuple[Any, ...]) -> list[int]:
-    """XGBoost compares text as signed bytes."""
+    """The codes in the order of XGBoost's binary search, which compares text as signed bytes."""
     keys: list[Any] = [
         memoryview(level.encode()).cast("b").tolist() if isinstance(level, str) else level
         for level in levels
@@ -282,9 +294,10 @@ def _trees(forest: Forest, n_features: int) -> Iterator[dict[str, Any]]:
 
 
 def _node_arrays(nodes: np.ndarray, listed: dict[int, NDArray[np.int64]]) -> dict[str, Any]:
-    """XGBoost sends right the listed codes, and the values that are not below the condition.
+    """One tree's arrays. `listed` has each category split's codes, from `codes_against_missing`.
 
-    Some splits fit that only with their children exchanged.
+    XGBoost sends a row right if its code is listed, or if its value is not below the condition.
+    Some of our splits can be written so only with their children exchanged.
     """
     inner, has_set = nodes["feature"] >= 0, nodes["category_count"] > 0
     missing_left = nodes["missing_left"] != 0
@@ -314,9 +327,9 @@ def _node_arrays(nodes: np.ndarray, listed: dict[int, NDArray[np.int64]]) -> dic
         "categories_nodes": list(sets),
         "categories_segments": np.cumsum([0, *sizes])[:-1].tolist(),
         "categories_sizes": sizes,
-        "base_weights": _statistic(nodes["value"]),
-        "loss_changes": _statistic(nodes["gain"]),
-        "sum_hessian": _statistic(nodes["cover"]),
+        "base_weights": _finite_floats(nodes["value"]),
+        "loss_changes": _finite_floats(nodes["gain"]),
+        "sum_hessian": _finite_floats(nodes["cover"]),
     }
 
 
@@ -332,5 +345,5 @@ def _floats(values: np.ndarray) -> list[float]:
     return list(map(float, values.astype(np.float32).astype(str).tolist()))
 
 
-def _statistic(values: np.ndarray) -> list[float]:
+def _finite_floats(values: np.ndarray) -> list[float]:
     return _floats(np.nan_to_num(values).clip(-_LARGEST, _LARGEST))

@@ -159,11 +159,20 @@ def test_each_difference_is_a_warning(export):
         (replace(model, trained_on_sparse=True), "Give XGBoost dense rows"),
         (replace(model, schema=replace(model.schema, names=("a<b", "c"))), r"names \['a<b'\]"),
         (with_levels(model, f1=[0.5, 1.5]), r"categories of \['f1'\] by value"),
+        (with_levels(model, f1=[False, True]), r"categories of \['f1'\] by value"),
+        (with_levels(model, f1=[0.0, 1.0]), r"categories of \['f1'\] by value"),
         (replace(numbered, schema=replace(numbered.schema, names=None)), r"\['x1'\] by value"),
     ]:
         with pytest.warns(UserWarning, match=warning):
             booster = export(changed)
         check(booster, changed, probing_rows(13, 50, 2, np.float32, {1: 2}))
+
+
+def test_a_name_that_xgboost_takes_for_binary_json_is_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="End the name with .json"):
+        to_xgboost(random_model(0, thresholds=EIGHTHS), tmp_path / "model.ubj")
+    with pytest.raises(xgboost.core.XGBoostError):
+        xgboost.Booster(model_file=tmp_path / "model.ubj")
 
 
 def test_scores_beyond_float32_are_refused(tmp_path):
