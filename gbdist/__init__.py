@@ -4,18 +4,48 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gbdist.distributed import DistributedError, DistributedTimeoutError
     from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
+    from gbdist.gpu import GpuError, GpuTimeoutError
+    from gbdist.model import Model, NewerFormatError
+    from gbdist.training.progress import RoundState
 
 __version__ = "0.1.0"
-__all__ = ["GBDistClassifier", "GBDistRanker", "GBDistRegressor", "load_model"]
+__all__ = [
+    "DistributedError",
+    "DistributedTimeoutError",
+    "GBDistClassifier",
+    "GBDistRanker",
+    "GBDistRegressor",
+    "GpuError",
+    "GpuTimeoutError",
+    "Model",
+    "NewerFormatError",
+    "RoundState",
+    "load_model",
+]
 
+# Each name is imported at its first use: worker processes import this package too, and would
+# otherwise spend a second on scikit-learn.
+_MODULE_OF = {
+    "DistributedError": "gbdist.distributed",
+    "DistributedTimeoutError": "gbdist.distributed",
+    "GBDistClassifier": "gbdist.estimators",
+    "GBDistRanker": "gbdist.estimators",
+    "GBDistRegressor": "gbdist.estimators",
+    "GpuError": "gbdist.gpu",
+    "GpuTimeoutError": "gbdist.gpu",
+    "Model": "gbdist.model",
+    "NewerFormatError": "gbdist.model",
+    "RoundState": "gbdist.training.progress",
+    "load_model": "gbdist.estimators",
+}
 _SUBPACKAGES = ("distributed", "export", "plot")
 
 
 def __getattr__(name: str) -> Any:
-    # Worker processes import this package too, and would spend a second on scikit-learn.
-    if name in __all__:
-        return getattr(importlib.import_module("gbdist.estimators"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
     if name in _SUBPACKAGES:
         return importlib.import_module(f"gbdist.{name}")
     raise AttributeError(f"module 'gbdist' has no attribute {name!r}")

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import sys
 import tarfile
@@ -31,9 +33,11 @@ print(json.dumps([gbdist.__file__, str(kernels_root())]))
 """
 
 
-def uv(*arguments):
+def uv(*arguments, cwd=ROOT):
     launcher = f"{sys.executable};{ROOT / 'tests' / 'object_cache.py'}"
-    return run(sys.executable, "-m", "uv", *arguments, CMAKE_CXX_COMPILER_LAUNCHER=launcher)
+    return run(
+        sys.executable, "-m", "uv", *arguments, cwd=cwd, CMAKE_CXX_COMPILER_LAUNCHER=launcher
+    )
 
 
 def wheel(folder):
@@ -82,6 +86,23 @@ def test_installs_and_trains_outside_the_checkout(package, environment, tmp_path
     assert installed.with_name("py.typed").exists()
     for part in "common", "cuda":
         assert files_under(kernels / part) == files_under(ROOT / "kernels" / part) != set()
+
+
+def test_the_readmes_commands_work_in_the_checkout_and_outside_it(environment, tmp_path):
+    python, checkout = environment / "bin" / "python", copy_of_checkout(tmp_path / "checkout")
+    readme = (checkout / "README.md").read_text()
+    command = shlex.split(re.search(r"^pip install .*", readme, re.MULTILINE)[0], comments=True)
+    example = re.search(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)[1]
+    uv("pip", "uninstall", "--python", python, "gbdist")
+    uv(*command, "--python", python, cwd=checkout)
+
+    for folder in checkout, tmp_path:
+        script = example + TRAIN  # Which starts worker processes too.
+        output = run(
+            python, "-c", script, cwd=folder, PYTHONPATH=None, PYTHONDONTWRITEBYTECODE=None
+        )
+        package, kernels = map(Path, json.loads(output.splitlines()[-1]))
+        assert (package.parent, kernels) == (checkout / "gbdist", checkout / "kernels")
 
 
 def test_a_source_folder_that_hides_the_installed_package_says_so(tmp_path):
