@@ -75,7 +75,7 @@ system-packages:
 	  echo "Installing Open MPI, MPICH and iproute2."; \
 	  $(SUDO) apt-get update -qq; \
 	  $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-	    openmpi-bin mpich iproute2 >/dev/null; }
+	    openmpi-bin mpich iproute2 openssl >/dev/null; }
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

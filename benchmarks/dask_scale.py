@@ -23,7 +23,7 @@ from benchmarks import libraries, report, workloads
 COLUMNS = [f"x{index}" for index in range(28)]
 FILE_ROWS = 250_000
 # What a worker imports in any case, loaded before the clock starts.
-MODULES = {"gbdist": "gbdist.engines.dask.worker", "xgboost": "xgboost.dask"}
+MODULES = {"gbdist": "gbdist.engines.dask.tasks", "xgboost": "xgboost.dask"}
 FOLDER = Path(__file__).resolve().parents[1] / "build" / "parquet"
 
 

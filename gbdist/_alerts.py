@@ -1,11 +1,53 @@
-"""Warnings that point at the user's line, however deep in gbdist they arise."""
+"""Warnings that point at the user's line, even if they arise on another thread or machine."""
 
-import inspect
+import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WarningRecord:
+    """A warning as data, which a worker can send to the caller of `fit`."""
+
+    message: str
+    category: type[Warning] = UserWarning
+    location: tuple[str, int] | None = None  # Its own file and line, if it is not gbdist's.
+
+
+WarningSink = Callable[[WarningRecord], None]
+
+_sink: ContextVar[WarningSink | None] = ContextVar("gbdist_warning_sink", default=None)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("gbdist."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
+    (_sink.get() or at_callers_line())(WarningRecord(message, category))
+
+
+@contextmanager
+def redirect_warnings(sink: WarningSink) -> Iterator[None]:
+    """Have `warn` give its warnings to `sink`, on this thread only."""
+    token = _sink.set(sink)
+    try:
+        yield
+    finally:
+        _sink.reset(token)
+
+
+def at_callers_line() -> WarningSink:
+    """A function that issues warnings, then or later, at the line that is now calling gbdist."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gbdist."):
+        frame = frame.f_back
+    line, scope = (frame.f_code.co_filename, frame.f_lineno), frame.f_globals
+
+    def issue(record: WarningRecord) -> None:
+        if record.location is not None:
+            warnings.warn_explicit(record.message, record.category, *record.location)
+            return
+        module, shown = scope.get("__name__", ""), scope.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(record.message, record.category, *line, module, shown)
+
+    return issue

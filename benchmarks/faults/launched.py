@@ -96,7 +96,7 @@ def worker_processes() -> list[psutil.Process]:
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if "engines.processes.worker" in " ".join(child.cmdline()):
+            if "engines.processes.main" in " ".join(child.cmdline()):
                 found.append((child.create_time(), child.pid, child))
     return [child for *_, child in sorted(found)]
 
@@ -150,7 +150,7 @@ class Dask(_Launched):
 
 def _warm_up() -> Any:
     def warm_up() -> int:
-        import gbdist.engines.dask.worker  # noqa: F401
+        import gbdist.engines.dask.tasks  # noqa: F401
 
         return os.getpid()
 

@@ -18,8 +18,8 @@ MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """What one process may use, and what tells who else draws on it."""
+class CpuLimits:
+    """The cores that one process may use, and the identities that show who shares them."""
 
     machine: str
     process: str
@@ -37,7 +37,7 @@ class Allowance:
         return cls(_machine(), process, sorted(os.sched_getaffinity(0)), quota, quota_group, limit)
 
     def share(self, ranks: Sequence[Self]) -> int:
-        """The cores that fall to this rank, which is one of `ranks`."""
+        """The cores that this rank gets, which is one of `ranks`."""
         local = [rank for rank in ranks if rank.machine == self.machine]
         claims = Counter(cpu for rank in local for cpu in rank.cpus)
         limits = [sum(1 / claims[cpu] for cpu in self.cpus)]
@@ -50,16 +50,16 @@ class Allowance:
 
 
 def thread_count(n_jobs: int | None, n_workers: int = 1) -> int:
-    """The threads for each of `n_workers` that divide this process's allowance among them."""
+    """The threads for each of `n_workers` that divide this process's cores among them."""
     if n_jobs is not None and parameter_checks.n_jobs("n_jobs", n_jobs) > 0:
         return apply_n_jobs(n_jobs, 1)
-    allowance = Allowance.here()
-    return apply_n_jobs(n_jobs, allowance.share([allowance] * n_workers))
+    limits = CpuLimits.here()
+    return apply_n_jobs(n_jobs, limits.share([limits] * n_workers))
 
 
 def thread_count_in(group: Group, n_jobs: int | None) -> int:
     """The threads for this rank, given where the others run. A collective, whatever `n_jobs`."""
-    ranks = [Allowance(**fields) for fields in group.allgather_json(asdict(Allowance.here()))]
+    ranks = [CpuLimits(**fields) for fields in group.allgather_json(asdict(CpuLimits.here()))]
     return apply_n_jobs(n_jobs, ranks[group.rank].share(ranks))
 
 

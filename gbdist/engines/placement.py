@@ -5,18 +5,35 @@ from typing import Any
 
 from gbdist import gpu
 from gbdist.data.matrix import DeviceMatrix
-from gbdist.distributed import Communicator
+from gbdist.data.shard import Shard
+from gbdist.distributed import Communicator, gpu_lock
+from gbdist.engines.cores import thread_count
 from gbdist.engines.cost_model import TYPICAL, Workload, best_worker_count
+from gbdist.training.context import WorkerContext
 from gbdist.training.parameter_checks import named_gpus
-from gbdist.training.params import RunConfig
-
-Devices = tuple[int | None, ...]
+from gbdist.training.params import RunConfig, TrainParams
 
 _USABLE_SHARE = 0.8  # Of a GPU's memory; the rest is for histograms, NCCL and the context.
 _ROWS_WORTH_A_GPU = 100_000  # Fewer are predicted on the CPU before they would have been uploaded.
 
 
-def place_workers(config: RunConfig, X: Any, work: Workload) -> Devices:
+def assign_workers(params: TrainParams, config: RunConfig, shard: Shard) -> list[WorkerContext]:
+    """The ranks of a fit on this machine. `shard` is the whole data set, already read."""
+    table = shard.train[0].X
+    stored = getattr(table.data, "nnz", table.n_rows * table.n_columns)
+    work = Workload(
+        rows=table.n_rows,
+        columns=max(1, stored // max(table.n_rows, 1)),
+        trees=params.n_estimators,
+        depth=min(params.max_depth, (params.max_leaves or 2**64).bit_length()),
+        bins=params.max_bin,
+    )
+    devices = place_workers(config, table.data, work)
+    size, n_threads = len(devices), thread_count(config.n_jobs, len(devices))
+    return [WorkerContext(rank, size, device, n_threads) for rank, device in enumerate(devices)]
+
+
+def place_workers(config: RunConfig, X: Any, work: Workload) -> tuple[int | None, ...]:
     """The device of each worker on this machine."""
     count = None if config.n_workers is None else int(config.n_workers)
     if gpus := named_gpus(config.device):
@@ -27,10 +44,10 @@ def place_workers(config: RunConfig, X: Any, work: Workload) -> Devices:
     visible = 0 if config.device == "cpu" else gpu.device_count()
     if visible < (count or 1):
         return (None,) * (count or 1)
-    home = _home_of(X)
+    home = _gpu_holding(X)
     if count is None:
         # Rows that are already on one GPU fit there, and spreading them would be a copy.
-        count = 1 if visible == 1 or home is not None else _busy_gpus(work, visible)
+        count = 1 if visible == 1 or home is not None else _worthwhile_gpu_count(work, visible)
     return tuple(((home or 0) + offset) % visible for offset in range(count))
 
 
@@ -58,20 +75,22 @@ def prediction_device(device: Any, X: Any) -> int | None:
     """Where to predict. Results are the same anywhere, so a model outlives its machine's GPUs."""
     gpus = named_gpus(device)
     if isinstance(X, DeviceMatrix) or gpu.is_device_array(X):
-        return _home_of(X) or 0
+        return _gpu_holding(X) or 0
     if device == "cpu" or (device == "auto" and getattr(X, "shape", [0])[0] < _ROWS_WORTH_A_GPU):
+        return None
+    if device == "auto" and gpu_lock.is_locked(0):
         return None
     wanted = gpus[0] if gpus else 0
     return wanted if wanted < gpu.device_count() else None
 
 
-def _home_of(X: Any) -> int | None:
+def _gpu_holding(X: Any) -> int | None:
     array = X.array if isinstance(X, DeviceMatrix) else X
     device = gpu.device_of(array) if gpu.is_device_array(array) else None
     return None if device is None else device.index
 
 
-def _busy_gpus(work: Workload, visible: int) -> int:
+def _worthwhile_gpu_count(work: Workload, visible: int) -> int:
     memory = min(gpu.Device(index).properties.total_memory for index in range(visible))
     hardware = replace(TYPICAL, usable_memory=_USABLE_SHARE * memory, gpus_per_machine=visible)
     return best_worker_count(work, visible, hardware)

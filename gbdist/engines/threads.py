@@ -1,21 +1,17 @@
 """Runs each rank on a thread of this process. Shards are views, so nothing is copied."""
 
-import ctypes
-import queue
+import contextvars
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection, Sequence
+from functools import partial
 
 from gbdist.data.shard import Shard, cut_shard
 from gbdist.distributed import MemoryStore
 from gbdist.distributed.errors import describe_exception
-from gbdist.distributed.timeouts import SLICE
-from gbdist.engines.failures import Outcomes, WorkerLost
-from gbdist.engines.rank import Rank, local_network
-from gbdist.engines.relay import Notice, Repeater
-from gbdist.model.model import Model
+from gbdist.engines.protocol import Send
+from gbdist.engines.worker import Worker, local_network
+from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.context import WorkerContext
 from gbdist.training.params import RunConfig, TrainParams
 
@@ -24,67 +20,44 @@ from gbdist.training.params import RunConfig, TrainParams
 # waits for its stream first.
 NEEDS_SYNC = True
 
-# Seconds that stopped ranks get to end by themselves, and again after they have been interrupted.
-_UNWIND = 0.6
+# Seconds to wait for stopped ranks. One that is in the user's code ends when that returns.
+_JOIN_SECONDS = 1.0
 
 
-def fit(
-    params: TrainParams, config: RunConfig, contexts: Sequence[WorkerContext], shard: Shard
-) -> Model:
+class ThreadEngine:
     """`shard` is the whole data set, already read."""
-    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    ranks = [Rank(params, config, context, messages.put) for context in contexts]
-    store, network = MemoryStore(), local_network()
 
-    def work(rank: int, rows: Shard) -> None:
-        with suppress(KeyboardInterrupt):
-            messages.put((rank, ranks[rank].run(rows, store, needs_sync=NEEDS_SYNC, **network)))
+    def __init__(
+        self, params: TrainParams, config: RunConfig, ranks: Sequence[WorkerContext], shard: Shard
+    ) -> None:
+        self._make_worker = partial(Worker, params, config)
+        self._ranks = ranks
+        self._shard = shard
+        self._workers: dict[threading.Thread, Worker] = {}
 
-    threads = []
-    try:
-        for rank in range(len(contexts)):
-            arguments = rank, cut_shard(shard, rank, len(contexts))
-            name = f"gbdist-worker-{rank}"
-            threads.append(threading.Thread(target=work, args=arguments, name=name, daemon=True))
-            threads[-1].start()
-        return _collect(messages, len(contexts))
-    except BaseException as error:
-        for each in ranks:
-            each.stop(describe_exception(error))
-        raise
-    finally:
-        for thread in _join(threads):
-            _interrupt(thread)
-        _join(threads)
+    def start(self, restart_from: Checkpoint | None, send: Send) -> int:
+        store, network = MemoryStore(), local_network()
+        for context in self._ranks:
+            worker = self._make_worker(context, send)
+            thread = threading.Thread(
+                # The context tells a fit inside a callback whose GPUs it may use.
+                target=contextvars.copy_context().run,
+                args=(worker.run, cut_shard(self._shard, context.rank, context.world_size), store),
+                kwargs={"needs_sync": NEEDS_SYNC, **network},
+                name=f"gbdist-worker-{context.rank}",
+                daemon=True,
+            )
+            self._workers[thread] = worker
+            thread.start()
+        return len(self._ranks)
 
+    def check(self, ranks: Collection[int]) -> None:
+        """A thread cannot be lost without its process."""
 
-def _join(threads: list[threading.Thread]) -> list[threading.Thread]:
-    """Return those that have not ended in time."""
-    end = time.monotonic() + _UNWIND
-    for thread in filter(threading.Thread.is_alive, threads):
-        thread.join(max(0, end - time.monotonic()))
-    return [thread for thread in threads if thread.is_alive()]
-
-
-def _interrupt(thread: threading.Thread) -> None:
-    """Do to a rank that is busy in the user's code what Ctrl-C does to the main thread.
-
-    One that is blocked in a call ends when that returns.
-    """
-    identity, error = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(KeyboardInterrupt)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, error)
-
-
-def _collect(messages: queue.SimpleQueue[Any], world_size: int) -> Model:
-    outcomes, repeat = Outcomes(world_size), Repeater()
-    while not outcomes.are_decided():
-        with suppress(queue.Empty):
-            message = messages.get(timeout=SLICE)
-            if isinstance(message, Notice):
-                repeat(message)
-            else:
-                outcomes.add(*message)
-    try:
-        return outcomes.model()
-    except WorkerLost as lost:
-        raise lost.error from lost.error.__cause__
+    def stop(self, error: BaseException | None) -> None:
+        if error is not None:
+            for worker in self._workers.values():
+                worker.stop(describe_exception(error))
+        end = time.monotonic() + _JOIN_SECONDS
+        for thread in filter(threading.Thread.is_alive, self._workers):
+            thread.join(max(0, end - time.monotonic()))

@@ -1,6 +1,7 @@
 """Fits on local clusters of one-thread worker processes."""
 
 import asyncio
+import itertools
 import os
 import signal
 import threading
@@ -21,7 +22,7 @@ from distributed import Client, futures_of, wait
 from benchmarks.faults.launched import DASK_SETTINGS
 from gbdist import GBDistClassifier, GBDistRanker
 from gbdist.distributed import DistributedError
-from gbdist.engines.dask import partitions
+from gbdist.engines.dask import internals, partitions
 from gbdist.engines.dask.cluster import Cluster
 from gbdist.gpu import GpuError
 from tests.distributed.support import eventually
@@ -50,6 +51,10 @@ def cluster(n_workers=2):
         yield client
 
 
+# A lambda is pickled by value, so that the workers need not import this module.
+fit_threads = lambda: [t.name for t in threading.enumerate() if t.name.startswith("gbdist")]  # noqa: E731
+
+
 @pytest.fixture(scope="module")
 def shared():
     with cluster() as client:
@@ -62,9 +67,6 @@ def client(shared):
     eventually(lambda: len(shared.run(os.getpid, on_error="ignore")) == 2, 60)
     with shared.as_current():
         yield shared
-
-    def fit_threads():
-        return [each.name for each in threading.enumerate() if each.name.startswith("gbdist")]
 
     eventually(lambda: not any(shared.run(fit_threads, on_error="ignore").values()))
 
@@ -236,7 +238,7 @@ def test_errors_and_warnings_reach_the_caller(client):
         regressor(device="cuda:99").fit(X, y)
     with pytest.warns(UserWarning, match="learnt nothing") as shown:
         regressor(gamma=1e9).fit(X, y)
-    assert len(shown) == 1
+    assert [each.filename for each in shown] == [__file__]
 
 
 def test_without_a_client_the_error_says_to_make_one():
@@ -255,7 +257,7 @@ def test_giving_up_on_a_result_at_any_step_spares_the_clients_other_work(client)
     async def main():
         async with Client(client.scheduler.address, asynchronous=True) as own:
             fit, address = Cluster(own, None, may_restart=False), min(await own.nthreads())
-            ours, theirs = fit.submit(address, "ours", "count_rows", ()), own.submit(abs, -1)
+            ours, theirs = fit.submit(address, "count_rows", ()), own.submit(abs, -1)
             await wait([ours, theirs])
             for steps in range(30):
                 tasks = [asyncio.ensure_future(each) for each in (fit.result(ours), theirs)]
@@ -307,6 +309,26 @@ def test_an_asynchronous_client_awaits_a_fit(client):
                 return await regressor().fit(*(da.from_array(a, 500) for a in data()))
 
     assert fingerprint(asyncio.run(fit())) == unbroken()
+
+
+def test_cancelling_an_awaited_fit_stops_the_ranks(client, tmp_path):
+    log = Log(tmp_path)
+    model = regressor(n_estimators=10**6, callbacks=[log.rounds_of(0)])
+
+    async def cancel():
+        async with Client(client.scheduler.address, asynchronous=True) as own:
+            with own.as_current():
+                fitting = asyncio.ensure_future(model.fit(*map(da.from_array, data())))
+            while not (log.read() or fitting.done()):
+                await asyncio.sleep(0.01)
+            fitting.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await fitting
+            await asyncio.to_thread(
+                eventually, lambda: not (fit_threads() or any(client.run(fit_threads).values())), 60
+            )
+
+    asyncio.run(cancel())
 
 
 def test_a_worker_answers_while_its_rank_waits_for_a_peer_to_join(client, tmp_path):
@@ -367,15 +389,16 @@ def test_a_frozen_worker_is_replaced(client, tmp_path, monkeypatch):
 
 
 def test_a_worker_that_freezes_as_its_result_is_fetched_is_replaced(client, monkeypatch):
-    ask, pids, frozen = Cluster.ask, client.run(os.getpid), []
+    fetch, pids, frozen = internals.fetch, client.run(os.getpid), []
 
-    async def freeze_first(cluster, request, **arguments):
-        if request == "gather" and cluster.ranks and not frozen:
-            frozen.append(psutil.Process(pids[cluster.ranks[int(arguments["keys"][0][-1])]]))
+    async def freeze_first(client, key):
+        holders = (await client.who_has())[key]
+        if "open_session" in key and not frozen:
+            frozen.append(psutil.Process(pids[holders[0]]))
             frozen[0].suspend()
-        return await ask(cluster, request, **arguments)
+        return await fetch(client, key)
 
-    monkeypatch.setattr(Cluster, "ask", freeze_first)
+    monkeypatch.setattr(internals, "fetch", freeze_first)
     # A timeout that runs out before the freeze is certain. The next attempts may need longer.
     model = regressor(max_restarts=3, timeout=5)
     try:
@@ -392,4 +415,19 @@ def test_gpu_workers_take_one_device_each_and_use_nccl(gpus, tmp_path):
     with cluster() as client, client.as_current():
         model = regressor(device="auto", callbacks=[log.of(communicator_of())])
         assert fingerprint(model.fit(*halves(client))) == unbroken()
-    assert set(log.read(str)) == {str((rank, "nccl", rank, True)) for rank in (0, 1)}
+        assert set(log.read(str)) == {str((rank, "nccl", rank, True)) for rank in (0, 1)}
+
+        # Two fits at once, whose ranks are on opposite workers, take turns on the same GPUs.
+        (X, y), log, describe = data(), Log(tmp_path), communicator_of()
+        arrays = [placed(client, X, [1000], owners) for owners in ([0, 1], [1, 0])]
+
+        def fit(name):
+            note = log.of(lambda state: f"{name} {os.getpid()} {describe(state)[2]}")
+            model = regressor(device="cuda", callbacks=[note, lambda _: time.sleep(0.1)])
+            with client.as_current():
+                return fingerprint(model.fit(arrays[name], y))
+
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(fit, range(2))) == [unbroken()] * 2
+    names, pids, devices = zip(*log.read(str.split), strict=True)
+    assert len(list(itertools.groupby(names))) == len(set(zip(pids, devices, strict=True))) == 2

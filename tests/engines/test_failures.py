@@ -4,9 +4,8 @@ import warnings
 
 import pytest
 
-from gbdist.distributed import DistributedError
-from gbdist.engines.failures import Failure, Outcomes, WorkerLost
-from gbdist.engines.relay import Repeater, relaying_warnings
+from gbdist._alerts import WarningRecord, redirect_warnings, warn
+from gbdist.engines.failures import Failure
 
 
 class NeedsTwo(Exception):
@@ -38,46 +37,29 @@ def holding_a_lock():
     ids=repr,
 )
 def test_an_error_keeps_its_type_and_message_in_another_process(error):
-    arrived = pickle.loads(pickle.dumps(Failure(1, "gpu07", error))).error
+    arrived = pickle.loads(pickle.dumps(Failure(1, error, "gpu07"))).error
     assert (type(arrived), str(arrived)) == (type(error), str(error))
     assert getattr(arrived, "count", None) == getattr(error, "count", None)
     assert "rank 1 (host gpu07)" in str(arrived.__cause__)
 
 
 def test_an_error_of_a_class_that_only_the_worker_has_arrives_as_text(monkeypatch):
-    sent = pickle.dumps(Failure(1, "h", Decorates("rows")))
+    sent = pickle.dumps(Failure(1, Decorates("rows")))
     monkeypatch.delitem(globals(), "Decorates")
     assert repr(pickle.loads(sent).error) == "RuntimeError('Decorates: bad rows')"
 
 
-def test_the_cause_wins_over_a_symptom_that_came_first():
-    outcomes = Outcomes(3)
-    outcomes.add(0, Failure(0, "h", DistributedError("rank 2 aborted", [2])))
-    assert not outcomes.are_decided()
-    with pytest.raises(WorkerLost):
-        outcomes.model()
-    outcomes.add(2, Failure(2, "h", KeyError("cause")))
-    assert outcomes.are_decided()
-    with pytest.raises(KeyError, match="cause"):
-        outcomes.model()
-
-
-def test_only_the_relaying_thread_loses_its_warnings_and_nothing_stays_installed():
-    class Local(FutureWarning):
-        pass
-
-    notices = []
+def test_only_our_warnings_and_only_this_threads_are_redirected():
+    records = []
     with warnings.catch_warnings(record=True, action="always") as shown:
         before = warnings.showwarning, list(warnings.filters)
-        with relaying_warnings(notices.append):
-            for _ in range(2):
-                warnings.warn("ours", Local, stacklevel=1)
-            other = threading.Thread(target=warnings.warn, args=["theirs"])
+        with redirect_warnings(records.append):
+            assert (warnings.showwarning, warnings.filters) == before
+            warn("ours", RuntimeWarning)
+            warnings.warn("the user's", stacklevel=1)
+            other = threading.Thread(target=warn, args=["another thread's"])
             other.start()
             other.join()
-        assert (warnings.showwarning, warnings.filters) == before
-        repeat = Repeater()
-        for notice in notices:
-            repeat(notice)
-    seen = [(str(each.message), each.category) for each in shown]
-    assert seen == [("theirs", UserWarning), ("ours", FutureWarning)]
+        warn("later")
+    assert records == [WarningRecord("ours", RuntimeWarning)]
+    assert [str(each.message) for each in shown] == ["the user's", "another thread's", "later"]

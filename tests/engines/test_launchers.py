@@ -1,8 +1,9 @@
 """What holds for threads and processes alike."""
 
+import inspect
+import queue
 import signal
 import threading
-import time
 import warnings
 
 import numpy as np
@@ -63,21 +64,58 @@ def test_an_objective_that_raises_on_rank_1_in_round_2_is_not_retried(launcher, 
 
 
 @both
-def test_warnings_reach_the_caller_once(launcher):
+def test_our_warning_comes_once_and_points_at_the_call_of_fit(launcher):
+    model = regressor(n_workers=3, launcher=launcher, gamma=1e9)
+    with pytest.warns(UserWarning, match="learnt nothing") as shown:
+        line, _ = inspect.currentframe().f_lineno, model.fit(*data())
+    assert [(each.filename, each.lineno) for each in shown] == [(__file__, line)]
+
+
+@pytest.mark.parametrize(("launcher", "action"), [("threads", "default"), ("processes", "always")])
+def test_warnings_of_the_users_functions_reach_the_caller_once(launcher, action):
+    """Threads call the user's functions in the caller's process, so Python's filters count them."""
+
     def complain(state):
         warnings.warn(f"from rank {min(state.rank, 1)}", FutureWarning, stacklevel=1)
 
-    with pytest.warns(FutureWarning) as shown:
-        regressor(n_workers=3, launcher=launcher, callbacks=[complain]).fit(*data())
-    assert sorted(str(each.message) for each in shown) == ["from rank 0", "from rank 1"]
+    def objective(y, raw):
+        warnings.warn("from the objective", FutureWarning, stacklevel=1)
+        return raw - y, raw * 0 + 1
+
+    model = regressor(n_workers=3, launcher=launcher, callbacks=[complain], objective=objective)
+    with warnings.catch_warnings(record=True, action=action, category=FutureWarning) as shown:
+        model.fit(*data())
+    expected = ["from rank 0", "from rank 1", "from the objective"]
+    assert sorted(str(each.message) for each in shown) == expected
+    lines = {function.__code__.co_firstlineno + 1 for function in (complain, objective)}
+    assert {each.lineno for each in shown} == lines
 
 
-def stall_on_rank_1(state):
-    for _ in range(6000 * state.rank):
-        time.sleep(0.01)
+def test_threads_leave_the_warnings_module_alone():
+    seen = []
+    model = regressor(n_workers=2)
+    model.set_params(callbacks=[lambda _: seen.append((warnings.showwarning, *warnings.filters))])
+    model.fit(*data())
+    assert set(seen) == {(warnings.showwarning, *warnings.filters)}
 
 
-def test_a_late_rank_is_named_after_the_timeout():
+@pytest.fixture
+def stall_on_rank_1(tidy):
+    """A callback that lasts until the test is over, and must not be interrupted."""
+    is_over, ended = threading.Event(), queue.SimpleQueue()
+
+    def stall(state):
+        if state.rank == 1:
+            while not is_over.wait(0.01):
+                pass
+            ended.put(state.iteration)
+
+    yield stall
+    is_over.set()
+    assert ended.get(timeout=60) == 0
+
+
+def test_a_late_rank_is_named_after_the_timeout(stall_on_rank_1):
     model = regressor(n_workers=2, timeout=2, callbacks=[stall_on_rank_1])
     with pytest.raises(DistributedTimeoutError, match="waiting for rank 1"):
         model.fit(*data())
@@ -93,6 +131,7 @@ def test_the_variables_of_a_cluster_do_not_reach_local_workers(monkeypatch):
     cluster = {"RANK": 1, "WORLD_SIZE": 2, "GBDIST_ADVERTISE_ADDRESS": "127.0.0.9:1"}
     for name, value in cluster.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("GBDIST_INDEPENDENT_RANKS", "1")
     assert fingerprint(regressor(n_workers=2, timeout=30).fit(*data())) == unbroken()
 
 
@@ -150,7 +189,7 @@ def test_ctrl_c_while_waiting_for_a_frozen_process(tmp_path):
         model.fit(*data())
 
 
-def test_ctrl_c_while_waiting_for_a_thread_in_a_callback():
+def test_ctrl_c_while_waiting_for_a_thread_in_a_callback(stall_on_rank_1):
     ranks = set()
     model = regressor(n_workers=2, callbacks=[lambda s: ranks.add(s.rank), stall_on_rank_1])
     with interrupted_when(lambda: 1 in ranks):
@@ -158,11 +197,11 @@ def test_ctrl_c_while_waiting_for_a_thread_in_a_callback():
 
 
 def test_ctrl_c_while_a_thread_waits_for_a_peer_to_join(monkeypatch):
-    run = threads.Rank.run
+    run = threads.Worker.run
 
     def only_rank_0(self, *arguments, **keywords):
         return None if self._context.rank else run(self, *arguments, **keywords)
 
-    monkeypatch.setattr(threads.Rank, "run", only_rank_0)
+    monkeypatch.setattr(threads.Worker, "run", only_rank_0)
     with interrupted_when(entry_to(monkeypatch, Meeting, "_lead")):
         regressor(n_workers=2).fit(*data())

@@ -6,7 +6,7 @@ import pytest
 
 from gbdist import engines, gpu
 from gbdist.engines import cores, cost_model
-from gbdist.engines.cores import Allowance
+from gbdist.engines.cores import CpuLimits
 from gbdist.engines.cost_model import Workload
 from gbdist.engines.placement import place_workers
 from gbdist.estimators.fit_parameters import make_run_config
@@ -110,22 +110,22 @@ def test_enough_gpus_are_taken_to_hold_the_data_even_for_one_tree():
     assert cost_model.best_worker_count(work, 8, hardware) == 4
 
 
-def allowance(process=0, cpus=range(16), machine="a", quota=None, group="g", limit=None):
-    return Allowance(machine, str(process), list(cpus), quota, group, limit)
+def limits(process=0, cpus=range(16), machine="a", quota=None, group="g", limit=None):
+    return CpuLimits(machine, str(process), list(cpus), quota, group, limit)
 
 
 @pytest.mark.parametrize(
     ("ranks", "expected"),
     [
-        ([allowance(p) for p in range(4)], [4] * 4),
-        ([allowance(0), allowance(1), allowance(2, machine="b")], [8, 8, 16]),
-        ([allowance(0, range(6)), allowance(1, range(6, 16))], [6, 10]),
-        ([allowance(p, quota=1.0) for p in range(4)], [1] * 4),
-        ([allowance(p, quota=6.0) for p in range(2)], [3, 3]),
-        ([allowance(p, quota=2.5, group=str(p)) for p in range(2)], [3, 3]),
-        ([allowance(p, limit=6) for p in range(2)], [6, 6]),
-        ([allowance(0, limit=6)] * 2, [3, 3]),
-        ([allowance(p, range(2)) for p in range(5)], [1] * 5),
+        ([limits(p) for p in range(4)], [4] * 4),
+        ([limits(0), limits(1), limits(2, machine="b")], [8, 8, 16]),
+        ([limits(0, range(6)), limits(1, range(6, 16))], [6, 10]),
+        ([limits(p, quota=1.0) for p in range(4)], [1] * 4),
+        ([limits(p, quota=6.0) for p in range(2)], [3, 3]),
+        ([limits(p, quota=2.5, group=str(p)) for p in range(2)], [3, 3]),
+        ([limits(p, limit=6) for p in range(2)], [6, 6]),
+        ([limits(0, limit=6)] * 2, [3, 3]),
+        ([limits(p, range(2)) for p in range(5)], [1] * 5),
     ],
     ids=[
         "host",

@@ -32,11 +32,11 @@ def test_arrays_of_every_layout_travel_in_the_shared_memory(tmp_path):
     arrays = [X[:0], X[:3, 0] > 0, X, np.asfortranarray(X), X[::2, 1:], mapped, X[:0]]
     descriptor = shared_memory.create()
     try:
-        parcel = shared_memory.pack([*arrays, scipy.sparse.csr_array(X)], descriptor)
-        *opened, sparse = parcel.open()
+        shared = shared_memory.dump([*arrays, scipy.sparse.csr_array(X)], descriptor)
+        *opened, sparse = shared.load()
     finally:
         os.close(descriptor)
-    assert len(parcel.skeleton) < mmap.PAGESIZE
+    assert len(shared.payload) < mmap.PAGESIZE
     for sent, received in zip([*arrays, X], [*opened, sparse.toarray()], strict=True):
         np.testing.assert_array_equal(received, np.asarray(sent), strict=True)
         assert received.flags.aligned
@@ -106,13 +106,13 @@ def test_a_lost_worker_is_an_error_that_names_it(sig, cause, moment, tmp_path, m
     monkeypatch.setenv("GBDIST_HEARTBEAT_TIMEOUT", "1.5")
     model = on_processes(callbacks=[strike(tmp_path, 1, 3, signal.Signals[sig])])
     if moment == "before the fit":
-        pack = shared_memory.pack
+        dump = shared_memory.dump
 
         def strike_first(*arguments):
             worker_processes()[1].send_signal(signal.Signals[sig])
-            return pack(*arguments)
+            return dump(*arguments)
 
-        monkeypatch.setattr(shared_memory, "pack", strike_first)
+        monkeypatch.setattr(shared_memory, "dump", strike_first)
     with pytest.raises(DistributedError, match=rf"rank 1 \(host {HOST}\).*{cause}") as caught:
         model.fit(*data())
     assert caught.value.ranks == (1,)

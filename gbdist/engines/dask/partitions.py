@@ -14,14 +14,17 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
+from distributed import Client, futures_of
 
 from gbdist.data import scratch
 from gbdist.data.encoding import encode
 from gbdist.data.schema import Schema
 from gbdist.data.shard import Part, Shard
 from gbdist.data.table import Categorical
+from gbdist.engines.lazy import is_lazy
 
 # The fields of a `Part`, and the user's names for them.
 FIELDS = {"X": "X", "y": "y", "weights": "sample_weight", "margins": "base_margin", "qid": "qid"}
@@ -39,6 +42,41 @@ class Piece:
     position: int
     n_rows: int
     sources: dict[str, tuple[Key, int]]  # For each field, the partition and the first row in it.
+
+
+def fields_of(part: Part) -> dict[str, Any]:
+    fields = {field: value for field in FIELDS if (value := getattr(part, field)) is not None}
+    for field, value in fields.items():
+        if np.isscalar(value) or getattr(value, "shape", None) == ():
+            raise ValueError(f"On Dask, {FIELDS[field]} needs a value for each row; got {value!r}.")
+    return fields
+
+
+def compute(client: Client, datasets: list[dict[str, Any]]) -> tuple[Layout, dict[Key, Any]]:
+    """Start computing every field, and return the keys and the futures of their partitions.
+
+    Collections of a kind go together, so that X and y share the work that they have in common. Two
+    runs of one shuffle need not even give the same order.
+    """
+    kinds: dict[tuple[bool, bool], dict[int, Any]] = {}
+    for value in (value for dataset in datasets for value in dataset.values()):
+        kind = is_lazy(value), isinstance(value, da.Array)
+        kinds.setdefault(kind, {})[id(value)] = _as_collection(value)
+    keys, futures = {}, {}
+    for collections in kinds.values():
+        persisted = client.persist(list(collections.values()))
+        for identity, collection in zip(collections, persisted, strict=True):
+            own = {future.key: future for future in futures_of(collection)}
+            keys[identity] = sorted(own)  # A key is a name and the partition's index.
+            futures.update(own)
+    return [{field: keys[id(value)] for field, value in each.items()} for each in datasets], futures
+
+
+def _as_collection(value: Any) -> Any:
+    if is_lazy(value):
+        return in_whole_rows(value)
+    # In the graph and not scattered, so that Dask can load it again if a worker dies.
+    return dask.delayed(value if hasattr(value, "shape") else np.asarray(value), traverse=False)
 
 
 def in_whole_rows(collection: Any) -> Any:
@@ -105,7 +143,7 @@ def make_parts(
 
 
 def take_over(datasets: list[list[Part]], categorical: Categorical) -> Shard:
-    """Move the parts into memory of the fit's own, letting go of each partition in turn."""
+    """Copy the parts into memory that the fit can free, dropping each partition in turn."""
     for parts in datasets:
         # The fit finds a fault in the input again, and raises it on every rank.
         with suppress(ValueError, TypeError):

@@ -20,7 +20,7 @@ from gbdist.engines.lazy import is_lazy
 def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> da.Array:
     X = in_whole_rows(X)
     collections = [X, *(None if other is None else _cut_like(X, other) for other in more)]
-    # Trying one row gives the result's form, and refuses the wrong columns now and not later.
+    # One trial row gives the result's shape and type, and refuses wrong columns at once.
     with warnings.catch_warnings(action="ignore"):
         empty = np.asarray(function(*(_sample_row(each) for each in collections)))[:0]
 

@@ -19,19 +19,19 @@ _CHUNK = 64 << 20  # Ctrl-C gets through between two writes.
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A pickled value, but for its arrays, which lie in the memory behind a descriptor."""
+class SharedPickle:
+    """A pickled value whose arrays are kept out of band, in the memory behind a descriptor."""
 
     descriptor: int
-    skeleton: bytes
+    payload: bytes
     spans: list[tuple[int, int]]
 
-    def open(self) -> Any:
+    def load(self) -> Any:
         """The value, with arrays that are views of the memory. Writing to them changes a copy."""
         size = os.fstat(self.descriptor).st_size
         memory = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_COPY) if size else bytearray()
         view = memoryview(memory)
-        return pickle.loads(self.skeleton, buffers=[view[start:stop] for start, stop in self.spans])
+        return pickle.loads(self.payload, buffers=[view[start:stop] for start, stop in self.spans])
 
 
 def create() -> int:
@@ -39,7 +39,7 @@ def create() -> int:
     return os.memfd_create("gbdist-shard")
 
 
-def pack(value: Any, descriptor: int) -> Parcel:
+def dump(value: Any, descriptor: int) -> SharedPickle:
     spans: list[tuple[int, int]] = []
 
     def store(buffer: pickle.PickleBuffer) -> None:
@@ -50,9 +50,9 @@ def pack(value: Any, descriptor: int) -> Parcel:
             written += os.pwrite(descriptor, data[written : written + _CHUNK], start + written)
         spans.append((start, start + written))
 
-    skeleton = io.BytesIO()
-    _Pickler(skeleton, protocol=5, buffer_callback=store).dump(value)
-    return Parcel(descriptor, skeleton.getvalue(), spans)
+    payload = io.BytesIO()
+    _Pickler(payload, protocol=5, buffer_callback=store).dump(value)
+    return SharedPickle(descriptor, payload.getvalue(), spans)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -1,0 +1,87 @@
+"""Chooses the engine for a fit or a lazy prediction. A single rank needs none."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from gbdist._alerts import warn
+from gbdist.data.shard import Shard, read_shard
+from gbdist.distributed import Communicator
+from gbdist.distributed.environment import warn_if_one_of_many
+from gbdist.engines.cores import thread_count_in
+from gbdist.engines.lazy import is_lazy
+from gbdist.engines.placement import assign_workers, device_in
+from gbdist.engines.processes.engine import ProcessEngine
+from gbdist.engines.supervisor import Supervisor
+from gbdist.engines.threads import ThreadEngine
+from gbdist.engines.worker import new_gpu_lock, train_locked
+from gbdist.model.model import Model
+from gbdist.training.agreement import aborting, shared_errors
+from gbdist.training.context import WorkerContext
+from gbdist.training.group import Group
+from gbdist.training.params import RunConfig, TrainParams
+
+
+def fit(
+    params: TrainParams, config: RunConfig, shard: Shard, comm: Communicator | None = None
+) -> Model | Awaitable[Model]:
+    """Train, and return the model; on an asynchronous Dask client, an awaitable of it.
+
+    With `comm`, `shard` is this rank's part of the data set. Without, it is the whole.
+    """
+    if comm is not None:
+        return _fit_in_group(params, config, shard, comm)
+    if _holds_collections(shard):
+        from gbdist.engines.dask.engine import DaskEngine
+
+        dask = DaskEngine(params, config, shard)
+        return dask.call_or_await(Supervisor(dask, config.max_restarts).run)
+    warn_if_one_of_many()
+    shard = read_shard(shard, params.categorical_features)
+    ranks = assign_workers(params, config, shard)
+    if config.launcher == "processes":
+        with ProcessEngine.open(params, config, ranks, shard) as processes:
+            return Supervisor(processes, config.max_restarts).run()
+    if config.max_restarts:
+        warn(
+            "max_restarts has no effect here: a thread can't die without its process. Use "
+            "launcher='processes'."
+        )
+        config = replace(config, max_restarts=0)
+    if len(ranks) == 1:
+        return train_locked(params, config, ranks[0], shard, new_gpu_lock(config.timeout))
+    return Supervisor(ThreadEngine(params, config, ranks, shard), max_restarts=None).run()
+
+
+def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> Any:
+    """The Dask array of `function` on each partition of X, and on the same rows of `more`."""
+    from gbdist.engines.dask import predict
+
+    return predict.map_rows(function, X, *more)
+
+
+def _fit_in_group(
+    params: TrainParams, config: RunConfig, shard: Shard, comm: Communicator
+) -> Model:
+    group = Group(comm)
+    with aborting(group):
+        with shared_errors(group):
+            device = device_in(comm, config)
+            if _holds_collections(shard):
+                raise ValueError(
+                    "With comm, each rank passes its own rows, not a Dask collection. To train on "
+                    "a Dask cluster, leave comm out."
+                )
+        if config.max_restarts:
+            warn(
+                "max_restarts has no effect here: with comm, whoever started the ranks restarts "
+                "them. Set checkpoint_dir."
+            )
+        n_threads = thread_count_in(group, config.n_jobs)
+        context = WorkerContext(comm.rank, comm.world_size, device, n_threads, group)
+        return train_locked(params, config, context, shard, new_gpu_lock(comm.timeout))
+
+
+def _holds_collections(shard: Shard) -> bool:
+    parts = (part for parts in (shard.train, *shard.evals) for part in parts)
+    return any(is_lazy(value) for part in parts for value in vars(part).values())

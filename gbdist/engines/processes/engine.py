@@ -1,0 +1,99 @@
+"""Starts the worker processes, and watches for one that dies or freezes.
+
+A restart replaces every worker, not only the lost one: a fresh process needs no recovery from an
+aborted collective, and the data is still in shared memory.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from gbdist.data.matrix import DeviceMatrix
+from gbdist.data.shard import Shard
+from gbdist.distributed import DistributedError, TCPStore
+from gbdist.distributed.errors import name_rank
+from gbdist.distributed.gpu_lock import GpuLock
+from gbdist.distributed.network import LOOPBACK
+from gbdist.engines.failures import WorkerLost, freeze_timeout
+from gbdist.engines.processes import shared_memory
+from gbdist.engines.processes.main import WorkerSpec
+from gbdist.engines.processes.process import WorkerProcess
+from gbdist.engines.protocol import Message, Send
+from gbdist.engines.worker import local_network, new_gpu_lock, pickle_fit
+from gbdist.training.checkpoint.file import Checkpoint
+from gbdist.training.context import WorkerContext
+from gbdist.training.params import RunConfig, TrainParams
+
+# Seconds that workers get, after a fit, to flush their files and exit by themselves.
+_EXIT_SECONDS = 2.0
+
+
+@dataclass
+class ProcessEngine:
+    _fit: bytes
+    _ranks: Sequence[WorkerContext]
+    _shard: Shard
+    _memory: int
+    _gpu_lock: GpuLock
+    _freeze_timeout: float
+    _shared: shared_memory.SharedPickle | None = None
+    _processes: list[WorkerProcess] = field(default_factory=list)
+    _attempt: ExitStack = field(default_factory=ExitStack)
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, params: TrainParams, config: RunConfig, ranks: Sequence[WorkerContext], shard: Shard
+    ) -> Iterator[Self]:
+        """Hold the shared memory and the GPUs for all attempts. `shard` has been read."""
+        parts = [part for parts in (shard.train, *shard.evals) for part in parts]
+        if any(isinstance(part.X.data, DeviceMatrix) for part in parts):
+            raise ValueError(
+                "launcher='processes' shares host memory with its workers, but X is on a GPU. Use "
+                "launcher='threads', or copy X to the host."
+            )
+        fit, lock = pickle_fit(params, config), new_gpu_lock(config.timeout)
+        with lock.held([rank.device for rank in ranks if rank.device is not None]):
+            memory = shared_memory.create()
+            try:
+                yield cls(fit, ranks, shard, memory, lock, freeze_timeout(config.timeout))
+            finally:
+                os.close(memory)
+
+    def start(self, restart_from: Checkpoint | None, send: Send) -> int:
+        def receive(message: Message | None) -> None:
+            self._gpu_lock.report_progress()
+            if message is not None:
+                send(message)
+
+        network = local_network()
+        store = TCPStore(LOOPBACK, 0, is_server=True, token=network["token"])
+        self._attempt.enter_context(store)
+        self._processes = []
+        for context in self._ranks:
+            self._processes.append(WorkerProcess(context.rank, self._memory, context.n_threads))
+            self._attempt.callback(self._processes[-1].close)
+        # Copied only now, so that the interpreters start meanwhile.
+        self._shared = self._shared or shared_memory.dump(self._shard, self._memory)
+        for context, process in zip(self._ranks, self._processes, strict=True):
+            context = replace(context, restart_from=None if context.rank else restart_from)
+            process.run(WorkerSpec(self._fit, context, self._shared, store.port, network), receive)
+        return len(self._ranks)
+
+    def check(self, ranks: Collection[int]) -> None:
+        for rank in sorted(ranks):
+            # Heartbeats between ranks begin only once all have met, and a lone worker has none.
+            if cause := self._processes[rank].cause_of_loss(self._freeze_timeout):
+                name = name_rank(rank, socket.gethostname())
+                raise WorkerLost(DistributedError(f"{name} {cause}.", [rank]))
+
+    def stop(self, error: BaseException | None) -> None:
+        with self._attempt:
+            end = time.monotonic() + (_EXIT_SECONDS if error is None else 0)
+            for process in self._processes:
+                process.wait(end - time.monotonic())
+                process.kill()

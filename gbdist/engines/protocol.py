@@ -1,0 +1,45 @@
+"""What an engine must do, and what its workers tell the supervisor."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from gbdist._alerts import WarningRecord
+from gbdist.engines.failures import Failure, WorkerLost
+from gbdist.model.model import Model
+from gbdist.training.checkpoint.file import Checkpoint
+from gbdist.training.checkpoint.journal import JournalEntry
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A rank has ended well. Only rank 0 sends the model."""
+
+    rank: int
+    model: Model | None
+
+
+# A rank's last message is `Finished` or a `Failure`. The others may arrive more than once.
+Message = WarningRecord | JournalEntry | Finished | Failure | WorkerLost
+Send = Callable[[Message], None]
+
+
+class Engine(Protocol):
+    """Runs an `engines.worker.Worker` for each rank of a fit.
+
+    For each attempt, the supervisor calls `start`, then `check` many times, then `stop`, all on
+    one thread. It alone decides how the attempt ended and whether to make another.
+    """
+
+    def start(self, restart_from: Checkpoint | None, send: Send) -> int:
+        """Start the workers, give rank 0 `restart_from`, and return the number of ranks.
+
+        The engine passes each worker's messages to `send`, in order, from any thread. It raises
+        `WorkerLost` if a worker is lost before the ranks are running.
+        """
+
+    def check(self, ranks: Collection[int]) -> None:
+        """Raise `WorkerLost` if one of these ranks has died or frozen and can't say so itself."""
+
+    def stop(self, error: BaseException | None) -> None:
+        """End the attempt promptly, even if `start` raised. `error` is why it failed, if it did."""

@@ -1,0 +1,104 @@
+"""Runs a fit on any engine: collects the workers' messages, and restarts after a loss."""
+
+import math
+import queue
+import time
+from contextlib import suppress
+
+from gbdist._alerts import WarningRecord, WarningSink, at_callers_line
+from gbdist.distributed import DistributedError
+from gbdist.distributed.timeouts import SLICE
+from gbdist.engines.failures import Failure, WorkerLost
+from gbdist.engines.protocol import Engine, Finished, Message
+from gbdist.model.model import Model
+from gbdist.training.checkpoint.journal import Journal, JournalEntry
+
+# Seconds that the other ranks get to report, once one has finished or has lost a peer.
+_GRACE = 2.0
+
+
+class Supervisor:
+    """Make one for each fit, on the thread that called `fit`, so that warnings point at that call.
+
+    `max_restarts` is None for an engine whose workers cannot be lost without the caller.
+    """
+
+    def __init__(self, engine: Engine, max_restarts: int | None) -> None:
+        self._engine = engine
+        self._max_restarts = max_restarts
+        self._journal = Journal()
+        self._issue: WarningSink = at_callers_line()
+        self._issued: set[WarningRecord] = set()
+
+    def run(self) -> Model:
+        restarts = 0
+        while True:
+            try:
+                return self._attempt()
+            except WorkerLost as lost:
+                error = lost.error
+            if restarts == (self._max_restarts or 0):
+                if restarts:
+                    error.add_note(f"No restart is left (max_restarts={restarts}).")
+                elif self._max_restarts is not None:
+                    error.add_note("To go on after the loss of a worker, set max_restarts.")
+                raise error
+            restarts += 1
+            kept = self._journal.n_rounds
+            message = f"Restart {restarts} of {self._max_restarts}, keeping {kept} rounds: {error}"
+            self._issue(WarningRecord(message, RuntimeWarning))
+
+    def _attempt(self) -> Model:
+        inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        try:
+            model = self._collect(inbox, self._engine.start(self._journal.checkpoint(), inbox.put))
+        except BaseException as error:
+            self._engine.stop(error.error if isinstance(error, WorkerLost) else error)
+            raise
+        self._engine.stop(None)
+        return model
+
+    def _collect(self, inbox: queue.SimpleQueue[Message], world_size: int) -> Model:
+        """Read messages until the attempt's outcome is known.
+
+        When a rank fails, the others soon fail too, with a `DistributedError` that is only a
+        symptom. The cause is an error of any other type if there is one, and else a lost worker.
+        """
+        pending, model = set(range(world_size)), None
+        losses: list[WorkerLost] = []
+        check_at, decide_at = 0.0, math.inf
+        while pending and time.monotonic() < decide_at:
+            if time.monotonic() >= check_at:
+                try:
+                    self._engine.check(pending)
+                except WorkerLost as lost:
+                    inbox.put(lost)  # Behind the rank's own last messages.
+                check_at = time.monotonic() + SLICE
+            message, grace = None, math.inf
+            with suppress(queue.Empty):
+                message = inbox.get(timeout=SLICE)
+            match message:
+                case WarningRecord() if message not in self._issued:
+                    self._issued.add(message)
+                    self._issue(message)
+                case JournalEntry():
+                    self._journal.add(message)
+                case Finished():
+                    pending.discard(message.rank)
+                    if message.model is not None:
+                        model, grace = message.model, _GRACE
+                case Failure(error=DistributedError() as symptom):
+                    pending.discard(message.rank)
+                    losses.append(WorkerLost(symptom))
+                    grace = _GRACE
+                case Failure():
+                    raise message.with_rank()
+                case WorkerLost() if pending.intersection(message.error.ranks):
+                    pending.difference_update(message.error.ranks)
+                    losses.insert(0, message)  # The engine describes a loss better than peers do.
+                    # The survivors may have newer rounds to hand in.
+                    grace = _GRACE if self._max_restarts else 0
+            decide_at = min(decide_at, time.monotonic() + grace)
+        if model is None:
+            raise losses[0]
+        return model

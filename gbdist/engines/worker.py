@@ -1,0 +1,141 @@
+"""What every engine runs for a rank: join the group, wait for the GPU, train, and report."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+
+from gbdist._alerts import redirect_warnings
+from gbdist.data.shard import Shard
+from gbdist.distributed import Communicator, DistributedError, init_process_group_async
+from gbdist.distributed.gpu_lock import GpuLock
+from gbdist.distributed.network import LOOPBACK, make_token
+from gbdist.distributed.stores import Store
+from gbdist.distributed.timeouts import SLICE, Timeout, resolve_timeout
+from gbdist.engines.failures import Failure
+from gbdist.engines.protocol import Finished, Send
+from gbdist.model.model import Model
+from gbdist.training.context import WorkerContext
+from gbdist.training.group import Group
+from gbdist.training.params import RunConfig, TrainParams
+from gbdist.training.progress import Observer
+from gbdist.training.worker import train_worker
+
+
+def pickle_fit(params: TrainParams, config: RunConfig) -> bytes:
+    try:
+        return cloudpickle.dumps((params, config))
+    except Exception as error:
+        raise TypeError(
+            f"The fit can't be sent to other processes: {error}. Each worker gets a copy of "
+            "callbacks, objective and eval_metric, so they must not hold locks, open files or "
+            "connections. Open those inside the function, or use launcher='threads'."
+        ) from error
+
+
+def local_network() -> dict[str, Any]:
+    """Options for ranks on one machine: loopback, whatever the cluster's variables say."""
+    return {"token": make_token(), "bind_address": LOOPBACK, "advertise_address": LOOPBACK}
+
+
+def new_gpu_lock(timeout: Timeout) -> GpuLock:
+    return GpuLock(resolve_timeout("nccl", timeout).total_seconds())
+
+
+def train_locked(
+    params: TrainParams,
+    config: RunConfig,
+    context: WorkerContext,
+    shard: Shard,
+    lock: GpuLock,
+    send: Send | None = None,
+    observers: Sequence[Observer] = (),
+    on_wait: Callable[[], None] = lambda: None,
+) -> Model:
+    """`train_worker`, once no other fit of this process is using the rank's GPU."""
+    device, group = context.device, context.group
+    with nullcontext() if device is None else lock.held([device], group.allgather, on_wait):
+        observers = [*observers, lock.report_progress]
+        return train_worker(params, config, context, shard, send, observers)
+
+
+class Worker:
+    """`run` blocks a thread that has no event loop, and any other thread may `stop` it."""
+
+    def __init__(
+        self, params: TrainParams, config: RunConfig, context: WorkerContext, send: Send
+    ) -> None:
+        self._params = params
+        self._config = config
+        self._context = context
+        self._send = send
+        self._mutex = threading.Lock()
+        self._comm: Communicator | None = None
+        self._stop_reason: str | None = None
+
+    def run(
+        self,
+        shard: Shard,
+        store: Store,
+        *,
+        needs_sync: bool,
+        observers: Sequence[Observer] = (),
+        **network: Any,
+    ) -> None:
+        """Send the rank's warnings and rounds, and then `Finished` or a `Failure`."""
+        config, context = self._config, self._context
+        try:
+            lock = new_gpu_lock(config.timeout)
+            if context.device is not None:
+                network |= {"device": context.device, "needs_sync": needs_sync, "_gpu_lock": lock}
+            with redirect_warnings(self._send):
+                if context.world_size > 1:
+                    asyncio.run(self._join(store, network))
+                with self._comm or nullcontext():
+                    self._check_stop()
+                    model = train_locked(
+                        self._params,
+                        config,
+                        replace(context, group=Group(self._comm)),
+                        shard,
+                        lock,
+                        self._send if config.max_restarts else None,
+                        [self._check_stop, *observers],
+                        self._check_stop,
+                    )
+        except BaseException as error:
+            self._send(Failure(context.rank, error))
+        else:
+            self._send(Finished(context.rank, None if context.rank else model))
+
+    def stop(self, reason: str) -> None:
+        """End the rank at its next collective or round. The user's code is never interrupted."""
+        with self._mutex:
+            self._stop_reason = reason
+            if self._comm is not None:
+                self._comm.abort(reason)
+
+    def _check_stop(self, *_: object) -> None:
+        if self._stop_reason is not None:
+            raise DistributedError(f"The fit was stopped: {self._stop_reason}.")
+
+    async def _join(self, store: Store, options: dict[str, Any]) -> None:
+        """Initialize by the awaitable form, as that is the one that can be cancelled."""
+        joining = asyncio.ensure_future(
+            init_process_group_async(
+                "tcp" if self._context.device is None else "nccl",
+                rank=self._context.rank,
+                world_size=self._context.world_size,
+                store=store,
+                timeout=self._config.timeout,
+                **options,
+            )
+        )
+        while not (await asyncio.wait([joining], timeout=SLICE))[0]:
+            self._check_stop()  # If this raises, asyncio.run cancels `joining` and waits for it.
+        with self._mutex:
+            self._comm = joining.result()
