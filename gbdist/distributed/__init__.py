@@ -8,7 +8,7 @@ from gbdist.distributed.communicator import Communicator
 from gbdist.distributed.errors import DistributedError, DistributedTimeoutError
 from gbdist.distributed.group import init_process_group, init_process_group_async
 from gbdist.distributed.nccl import NcclDeviceCommunicator
-from gbdist.distributed.stores import FileStore, MemoryStore, TCPStore
+from gbdist.distributed.stores import FileStore, MemoryStore, Store, TCPStore
 from gbdist.distributed.timeouts import default_timeout
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "FileStore",
     "MemoryStore",
     "NcclDeviceCommunicator",
+    "Store",
     "TCPStore",
     "default_timeout",
     "init_process_group",

@@ -1,20 +1,26 @@
-"""The interface of a process group, shared by every backend."""
+"""A process group: the calls that users make, whatever the backend.
+
+A communicator turns each call into an `Operation`. Its `Executor` runs that under the deadline,
+its `Channel` moves the bytes, and the two share a `GroupState`.
+"""
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterable
+from datetime import timedelta
+from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from gbdist.distributed.buffers import check_array, check_op, dtype_name, in_place, split_points
-from gbdist.distributed.collectives import Collectives
-from gbdist.distributed.errors import describe_exception
-from gbdist.distributed.lifecycle import INITIALIZATION, Lifecycle
-from gbdist.distributed.membership import as_integer
-from gbdist.distributed.owner import Operation
-from gbdist.distributed.subgroups import Subgroup, check_members
+from gbdist.distributed.config import as_integer
+from gbdist.distributed.errors import DistributedError, describe_exception
+from gbdist.distributed.executor import Executor, Operation
+from gbdist.distributed.host.channel import Channel
+from gbdist.distributed.host.collectives import Collectives
+from gbdist.distributed.host.subgroups import Subgroup, check_members
+from gbdist.distributed.state import INITIALIZATION
 from gbdist.distributed.timeouts import Deadline, Timeout, resolve_timeout
 
 Buffer = TypeVar("Buffer")
@@ -27,7 +33,7 @@ class Traffic(NamedTuple):
     bytes_sent: int
 
 
-class Communicator(Lifecycle):
+class Communicator:
     """One rank's handle on a process group. Get one from `init_process_group`.
 
     Every rank must make the same collective calls in the same order. Each call ends within
@@ -52,10 +58,14 @@ class Communicator(Lifecycle):
         The CUDA device, or None for a host backend.
     """
 
-    backend: str
     device: int | None = None
-    _collectives: Collectives
     _device_bytes = 0
+
+    def __init__(self, backend: str, channel: Channel, timeout: timedelta) -> None:
+        self.backend, self.timeout = backend, timeout
+        self._channel, self._state = channel, channel.state
+        self.rank, self.world_size = self._state.rank, self._state.world_size
+        self._executor = Executor(self, self._state)
 
     def allreduce(self, buffer: Buffer, op: str = "sum") -> Buffer:
         """Reduce the ranks' buffers element by element, in place.
@@ -75,12 +85,12 @@ class Communicator(Lifecycle):
             ``buffer`` itself.
         """
         check_op(op)
-        return self._call(self._plan_allreduce(buffer, op))
+        return self._executor.call(self._plan_allreduce(buffer, op))
 
     async def allreduce_async(self, buffer: Buffer, op: str = "sum") -> Buffer:
         """Like `allreduce`, without blocking the event loop."""
         check_op(op)
-        return await self._call_async(self._plan_allreduce(buffer, op))
+        return await self._executor.call_async(self._plan_allreduce(buffer, op))
 
     def allgather(self, buffer: Buffer) -> list[Buffer]:
         """Collect every rank's array.
@@ -95,11 +105,11 @@ class Communicator(Lifecycle):
         list of array
             New arrays, by rank.
         """
-        return self._call(self._plan_allgather(buffer))
+        return self._executor.call(self._plan_allgather(buffer))
 
     async def allgather_async(self, buffer: Buffer) -> list[Buffer]:
         """Like `allgather`, without blocking the event loop."""
-        return await self._call_async(self._plan_allgather(buffer))
+        return await self._executor.call_async(self._plan_allgather(buffer))
 
     def reduce_scatter(self, buffer: Buffer, op: str = "sum") -> Buffer:
         """Reduce the ranks' buffers, and give each rank one part of the result.
@@ -117,12 +127,12 @@ class Communicator(Lifecycle):
             A new array, equal to ``numpy.array_split(result, world_size)[rank]``.
         """
         check_op(op)
-        return self._call(self._plan_reduce_scatter(buffer, op))
+        return self._executor.call(self._plan_reduce_scatter(buffer, op))
 
     async def reduce_scatter_async(self, buffer: Buffer, op: str = "sum") -> Buffer:
         """Like `reduce_scatter`, without blocking the event loop."""
         check_op(op)
-        return await self._call_async(self._plan_reduce_scatter(buffer, op))
+        return await self._executor.call_async(self._plan_reduce_scatter(buffer, op))
 
     def broadcast(self, buffer: Buffer, root: int = 0) -> Buffer:
         """Copy one rank's buffer into every other's.
@@ -139,19 +149,19 @@ class Communicator(Lifecycle):
         array
             ``buffer`` itself.
         """
-        return self._call(self._plan_broadcast(buffer, self._check_root(root)))
+        return self._executor.call(self._plan_broadcast(buffer, self._check_root(root)))
 
     async def broadcast_async(self, buffer: Buffer, root: int = 0) -> Buffer:
         """Like `broadcast`, without blocking the event loop."""
-        return await self._call_async(self._plan_broadcast(buffer, self._check_root(root)))
+        return await self._executor.call_async(self._plan_broadcast(buffer, self._check_root(root)))
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
-        self._call(self._plan_barrier())
+        self._executor.call(self._plan_barrier())
 
     async def barrier_async(self) -> None:
         """Like `barrier`, without blocking the event loop."""
-        await self._call_async(self._plan_barrier())
+        await self._executor.call_async(self._plan_barrier())
 
     def split(self, color: int | None, key: int = 0) -> Self | None:
         """Divide the group. Every rank must call this.
@@ -170,12 +180,12 @@ class Communicator(Lifecycle):
             independently of this one.
         """
         with self._request_split(color, key) as subgroup:
-            return self._call(self._plan_subgroup(subgroup))
+            return self._executor.call(self._plan_subgroup(subgroup))
 
     async def split_async(self, color: int | None, key: int = 0) -> Self | None:
         """Like `split`, without blocking the event loop."""
         async with self._request_split(color, key) as subgroup:
-            return await self._call_async(self._plan_subgroup(subgroup))
+            return await self._executor.call_async(self._plan_subgroup(subgroup))
 
     def new_group(self, ranks: Iterable[int], timeout: Timeout = None) -> Self | None:
         """Make a group of some ranks. Every rank must call this, member or not.
@@ -194,16 +204,16 @@ class Communicator(Lifecycle):
             The new group, or None for a rank outside it.
         """
         with self._request_group(ranks, timeout) as subgroup:
-            return self._call(self._plan_subgroup(subgroup))
+            return self._executor.call(self._plan_subgroup(subgroup))
 
     async def new_group_async(self, ranks: Iterable[int], timeout: Timeout = None) -> Self | None:
         """Like `new_group`, without blocking the event loop."""
         async with self._request_group(ranks, timeout) as subgroup:
-            return await self._call_async(self._plan_subgroup(subgroup))
+            return await self._executor.call_async(self._plan_subgroup(subgroup))
 
     def check(self) -> None:
         """Raise `DistributedError` if the group has failed or is closed. Never waits."""
-        self._guard()
+        self._state.check()
 
     def abort(self, reason: str = "abort() was called") -> None:
         """Fail the group on every rank. Never waits, and may be called from any thread.
@@ -213,7 +223,7 @@ class Communicator(Lifecycle):
         reason : str, optional
             Shown in every rank's error, after this rank and its host.
         """
-        self._abort(str(reason))
+        self._state.abort(str(reason))
 
     def close(self) -> None:
         """Leave the group, after the calls already made, and free its threads and sockets.
@@ -221,11 +231,11 @@ class Communicator(Lifecycle):
         Peers that are still finishing those calls are not disturbed. Closing twice, or
         after a failure, is harmless.
         """
-        self._close()
+        self._executor.close()
 
     async def close_async(self) -> None:
         """Like `close`, without blocking the event loop."""
-        await self._close_async()
+        await self._executor.close_async()
 
     def __enter__(self) -> Self:
         return self
@@ -246,16 +256,21 @@ class Communicator(Lifecycle):
         await self.close_async()
 
     def __repr__(self) -> str:
-        state = "failed" if self._error is not None else "closed" if self._closed else "open"
+        state = "failed" if self._state.error else "closed" if self._state.closed else "open"
         return f"<{self.backend} communicator, rank {self.rank} of {self.world_size}, {state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("A communicator cannot be copied or pickled; each rank makes its own.")
 
-    def _traffic(self) -> Traffic:
-        return Traffic(self._sequence, self._collectives.bytes_sent + self._device_bytes)
+    @property
+    def _collectives(self) -> Collectives:
+        return self._channel.collectives
 
-    # A plan validates on the caller's thread, and returns the work for either form to run.
+    def _traffic(self) -> Traffic:
+        return Traffic(self._state.sequence, self._collectives.bytes_sent + self._device_bytes)
+
+    # Each _plan method checks its arguments on the caller's thread, and returns the operation
+    # that both the blocking call and its async twin run.
 
     def _plan_allreduce(self, buffer: Any, op: str) -> Operation[Any]:
         array = check_array(buffer, writable=True, op=op)
@@ -300,23 +315,15 @@ class Communicator(Lifecycle):
         return Operation(call, in_place(buffer, array, run), inline=True)
 
     def _plan_barrier(self) -> Operation[None]:
-        return Operation("barrier", lambda deadline: self._agree("barrier", deadline), inline=True)
+        return Operation("barrier", partial(self._collectives.agree, "barrier"), inline=True)
 
     def _plan_subgroup(self, subgroup: Subgroup) -> Operation[Any]:
         return Operation(
             f"{INITIALIZATION} by {subgroup.kind}",
-            lambda deadline: self._divide(subgroup, deadline),
+            partial(self._split, subgroup),
             counted=False,
             timeout=subgroup.timeout.total_seconds(),
         )
-
-    @abstractmethod
-    def _divide(self, subgroup: Subgroup, deadline: Deadline) -> Self | None:
-        """Make the subgroup, and note it in ``subgroup.child`` as soon as it exists."""
-
-    def _agree(self, call: str, deadline: Deadline) -> None:
-        """Wait for all ranks, and raise unless they all describe their call the same."""
-        self._collectives.agree(call, deadline)
 
     def _request_split(self, color: int | None, key: int) -> Subgroup:
         color = None if color is None else as_integer(color, "color")
@@ -335,4 +342,31 @@ class Communicator(Lifecycle):
 
     def _abort_for(self, error: BaseException | None) -> None:
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self._abort(describe_exception(error))
+            self._state.abort(describe_exception(error))
+
+    # The executor calls these, and the NCCL communicator extends them.
+
+    def _initialize(self, deadline: Deadline) -> None:
+        self._channel.open(deadline)
+        self.rank, self.world_size = self._state.rank, self._state.world_size  # MPI decides these.
+
+    def _split(self, subgroup: Subgroup, deadline: Deadline) -> Self | None:
+        def adopt(channel: Channel) -> None:
+            child = type(self)(self.backend, channel, subgroup.timeout)
+            child._executor.start()
+            subgroup.child = child
+
+        self._channel.split(subgroup, adopt, deadline)
+        return subgroup.child
+
+    def _poll(self) -> None:
+        self._channel.poll()
+
+    def _explain_timeout(self, description: str, waited: float) -> DistributedError:
+        return self._channel.explain_timeout(description, waited)
+
+    def _finish(self, deadline: Deadline) -> None:
+        """A collective on the host is complete when it returns, so nothing is in flight."""
+
+    def _release(self) -> None:
+        self._channel.close()

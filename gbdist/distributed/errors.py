@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, Self
 
-# Keep an error within one notice: the length of its message as JSON, and of its list of ranks.
+# An error must fit in one control message. These limit its text, as JSON, and its list of ranks.
 _MAX_MESSAGE = 8000
 _MAX_RANKS = 512
 
@@ -48,6 +48,13 @@ class StoreLost(StoreError):
     """The store's server was there, and has gone."""
 
 
+class Recoverable(Exception):
+    """Carries an error that an operation raises to its caller without failing the group."""
+
+    def __init__(self, error: DistributedError) -> None:
+        self.error = error
+
+
 def encode_error(error: DistributedError) -> dict[str, Any]:
     message = str(error)[:_MAX_MESSAGE]
     while len(json.dumps(message)) > _MAX_MESSAGE:
@@ -66,7 +73,7 @@ def decode_error(record: Any) -> DistributedError:
             isinstance(rank, int) for rank in ranks
         ):
             return (DistributedTimeoutError if timeout else DistributedError)(message, ranks)
-    raise ValueError("malformed error notice")
+    raise ValueError("malformed error message")
 
 
 def disagreement(ours: str, theirs: str, ranks: Iterable[int]) -> DistributedError:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from gbdist.distributed.communicator import Communicator
-from gbdist.distributed.membership import resolve_membership
-from gbdist.distributed.mpi.communicator import MpiCommunicator
+from gbdist.distributed.config import resolve_config
+from gbdist.distributed.mpi.channel import MpiChannel
 from gbdist.distributed.nccl import NcclDeviceCommunicator
-from gbdist.distributed.tcp.communicator import TcpCommunicator
-from gbdist.distributed.timeouts import Timeout, default_timeout
+from gbdist.distributed.tcp.channel import TcpChannel
+from gbdist.distributed.timeouts import Timeout, resolve_timeout
 
 
 def init_process_group(
@@ -74,7 +74,7 @@ def init_process_group(
         If a rank or the store fails, or the ranks' arguments disagree.
     """
     communicator = _create(backend, rank, world_size, store, timeout, device, needs_sync, options)
-    communicator._open()
+    communicator._executor.open(communicator._initialize)
     return communicator
 
 
@@ -94,7 +94,7 @@ async def init_process_group_async(
     Cancelling it fails the attempt on every rank, and leaves no thread or socket behind.
     """
     communicator = _create(backend, rank, world_size, store, timeout, device, needs_sync, options)
-    await communicator._open_async()
+    await communicator._executor.open_async(communicator._initialize)
     return communicator
 
 
@@ -111,7 +111,7 @@ def _create(
     needs_sync: Any,
     options: dict[str, Any],
 ) -> Communicator:
-    default_timeout(backend)  # Refuses an unknown backend.
+    timeout = resolve_timeout(backend, timeout)  # This also refuses an unknown backend.
     network = {name: options.pop(name) for name in _NETWORK_OPTIONS if name in options}
     if backend == "nccl":
         if needs_sync is ...:
@@ -119,9 +119,9 @@ def _create(
                 "init_process_group('nccl') requires needs_sync: True if this process holds more "
                 "than one NCCL communicator (as when ranks are threads), else False."
             )
-        membership = resolve_membership(backend, rank, world_size, store, timeout, **network)
+        config = resolve_config(backend, rank, world_size, store, timeout, **network)
         return NcclDeviceCommunicator._create(
-            membership, device=device, needs_sync=needs_sync, **options
+            config, device=device, needs_sync=needs_sync, **options
         )
     if options:
         raise TypeError(f"The {backend!r} backend has no option {next(iter(options))!r}.")
@@ -131,7 +131,6 @@ def _create(
         for name, value in {"store": store, **network}.items():
             if value is not None:
                 raise ValueError(f"The 'mpi' backend takes no {name}: MPI connects the ranks.")
-        return MpiCommunicator(rank, world_size, timeout)
-    return TcpCommunicator._create(
-        resolve_membership(backend, rank, world_size, store, timeout, **network)
-    )
+        return Communicator(backend, MpiChannel(rank, world_size), timeout)
+    config = resolve_config(backend, rank, world_size, store, timeout, **network)
+    return Communicator(backend, TcpChannel(config, {"backend": backend}), timeout)

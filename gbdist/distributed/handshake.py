@@ -5,7 +5,7 @@
     listener:  HMAC(secret, "accept" + challenges + claim), or zeros to refuse
 
 The secret never travels, a recorded answer is useless later, and the listener proves nothing
-to a stranger. Every message has a fixed size and no step blocks, so a silent client costs
+to an unknown client. Every message has a fixed size and no step blocks, so a silent client costs
 one socket and no time.
 """
 
@@ -21,7 +21,7 @@ MAGIC = b"gbdist\x00\x01"  # The last byte is the version of all our wire format
 _CHALLENGE = 32
 _CLAIM = 8
 _PROOF = 32
-_MAX_STRANGERS = 128
+_MAX_PENDING = 128
 
 
 class Refused(ConnectionError):
@@ -84,11 +84,8 @@ class Handshake:
         return message
 
 
-class Gate:
-    """Admits a listener's clients, from within its owner's selector loop.
-
-    Its sockets are registered with the gate itself as their data.
-    """
+class Acceptor:
+    """Accepts and authenticates clients in the caller's selector, as its sockets' ``data``."""
 
     def __init__(
         self, listener: socket.socket, secret: bytes, selector: selectors.BaseSelector
@@ -96,28 +93,28 @@ class Gate:
         self._listener = listener
         self._secret = secret
         self._selector = selector
-        self._strangers: dict[object, Handshake] = {}
+        self._pending: dict[object, Handshake] = {}
         selector.register(listener, selectors.EVENT_READ, self)
 
     def handle(self, sock: object) -> Handshake | None:
         """Serve a readable socket; return its handshake if that has just succeeded."""
         if sock is self._listener:
             self._accept()
-        elif handshake := self._strangers.get(sock):
+        elif handshake := self._pending.get(sock):
             try:
                 if handshake.advance():
                     self._selector.unregister(handshake.sock)
-                    return self._strangers.pop(sock)
+                    return self._pending.pop(sock)
             except OSError:
                 self._drop(handshake)
         return None
 
     def close(self) -> None:
-        for handshake in list(self._strangers.values()):
+        for handshake in list(self._pending.values()):
             self._drop(handshake)
 
     def _accept(self) -> None:
-        if len(self._strangers) >= _MAX_STRANGERS:
+        if len(self._pending) >= _MAX_PENDING:
             self._drop_oldest()
         try:
             sock, _ = self._listener.accept()
@@ -128,18 +125,18 @@ class Gate:
             time.sleep(0.01)
             return
         try:
-            self._strangers[sock] = Handshake(adopt(sock), self._secret)
+            self._pending[sock] = Handshake(adopt(sock), self._secret)
         except OSError:
             sock.close()
         else:
             self._selector.register(sock, selectors.EVENT_READ, self)
 
     def _drop_oldest(self) -> None:
-        if self._strangers:
-            self._drop(next(iter(self._strangers.values())))
+        if self._pending:
+            self._drop(next(iter(self._pending.values())))
 
     def _drop(self, handshake: Handshake) -> None:
-        del self._strangers[handshake.sock]
+        del self._pending[handshake.sock]
         self._selector.unregister(handshake.sock)
         handshake.sock.close()
 

@@ -1,14 +1,15 @@
-"""How ranks meet on a store: the one path into every group and subgroup.
+"""How ranks find each other on a store: the one path into every group and subgroup.
 
-1. Rank 0 opens an *attempt* under a random name. All further keys carry that name, so
-   nothing left by an earlier attempt counts, and no rank has to remember one.
-2. Each rank files its card under the attempt. When all are in, rank 0 answers each with
-   its place. This is the first barrier.
+1. Rank 0 opens an *attempt* under a random name. All further keys carry that name, so keys left
+   by an earlier attempt are ignored.
+2. Each rank writes its *card* (its address, and the subgroup that it wants) and its *terms* (the
+   settings that all ranks must share). When all have, rank 0 answers each with its *place* (its
+   group, its rank there, and its peers' addresses). This is the first barrier.
 3. The ranks connect, and the backend sets itself up.
 4. Each rank reports ready, and rank 0 releases them. This is the last barrier.
 
 A rank that gives up marks the attempt failed, which ends it for all with the same error. A rank
-that comes after that waits for the next attempt, unless rank 0 has stayed on to tell it.
+that arrives later waits for the next attempt, unless rank 0 is still there to give it the error.
 Each rank makes a fixed number of requests, and rank 0 a fixed number for each rank.
 """
 
@@ -41,11 +42,11 @@ _CURRENT = "attempt"
 _REVOKED = "revoked"
 _BATCH = 256
 # Seconds allowed for telling the store about a failure, when the deadline may have passed.
-_PARTING = 1.0
-# Until this many seconds after it came, a rank stays in a doomed attempt to tell later ones.
-_STAY = 3.0
-# Seconds between looks at the store while a rank waits on something else.
-_GLANCE = 0.25
+_REPORT_SECONDS = 1.0
+# A rank whose attempt fails waits for late ranks, to tell them, until it has been here this long.
+_LINGER = 3.0
+# Seconds between checks of the store for a failure, while a rank waits on something else.
+_CHECK_INTERVAL = 0.25
 
 
 def revoke(store: Store, reason: str, ranks: Iterable[int] = ()) -> None:
@@ -70,16 +71,16 @@ def check_terms(terms: Sequence[Record]) -> None:
             )
 
 
-def _staying(deadline: Deadline) -> Deadline:
-    return Deadline(min(deadline.remaining(), _STAY), *deadline.guards)
+def _lingering(deadline: Deadline) -> Deadline:
+    return Deadline(min(deadline.remaining(), _LINGER), *deadline.guards)
 
 
 def _dump(record: Record) -> bytes:
     return json.dumps(record, separators=(",", ":")).encode()
 
 
-class Meeting:
-    """One rank's part in one attempt. `ends_store` if the store may go when this rank fails."""
+class Rendezvous:
+    """One rank's part in one attempt. ``ends_store``: the store may close if this rank fails."""
 
     def __init__(
         self, store: Store, rank: int, size: int, deadline: Deadline, *, ends_store: bool = False
@@ -95,8 +96,8 @@ class Meeting:
         self._arrived = time.time()
         self._stage = "card"
         self._reported: DistributedError | None = None
-        self._store_holder: str | None = None
-        self._next_glance = time.monotonic() + _GLANCE
+        self._store_server: str | None = None
+        self._next_check = time.monotonic() + _CHECK_INTERVAL
 
     def join(
         self,
@@ -105,7 +106,7 @@ class Meeting:
         assign: Callable[[list[Record]], list[Record]],
         *guards: Callable[[], None],
     ) -> Record:
-        """Pass the first barrier, and return what ``assign``, given all cards, says for us."""
+        """Pass the first barrier, and return our place. Rank 0 calls ``assign`` on all cards."""
         entry = {"terms": terms, "card": card, "nonce": secrets.token_hex(8)}
         deadline = self._deadline.guarded(*guards)
         place = (
@@ -117,12 +118,12 @@ class Meeting:
         return place
 
     def decline(self, error: DistributedError) -> None:
-        """Attend only to say that this rank cannot join, so that the others need not wait.
+        """Join only to say that this rank cannot join, so that the others need not wait.
 
         The attempt is failed once all are in it, or after a few seconds: a rank that came
         later would take it for an old one, and wait for the next.
         """
-        deadline = _staying(self._deadline)
+        deadline = _lingering(self._deadline)
         with suppress(Expired, DistributedError):
             entry = {"declined": encode_error(error), "nonce": ""}
             if self._rank == 0:
@@ -130,11 +131,11 @@ class Meeting:
             else:
                 self._follow(entry, deadline)
 
-    def is_failure(self, error: BaseException) -> bool:
+    def was_reported(self, error: BaseException) -> bool:
         """Whether ``error`` is another rank's, read from the store."""
         return error is self._reported
 
-    def watch_also(self, guard: Callable[[], None]) -> None:
+    def add_guard(self, guard: Callable[[], None]) -> None:
         self._deadline = self._deadline.guarded(guard)
 
     def share(self, name: str, value: bytes | None) -> bytes:
@@ -162,11 +163,11 @@ class Meeting:
         spent = dict.fromkeys([*self._keys("card").values(), *self._keys("ready").values()])
         self._session.update({self._key("released"): b"", **spent}, deadline)
 
-    def glance(self) -> None:
+    def check(self) -> None:
         """A guard for waits that are not on the store: raise if the attempt has failed."""
-        if time.monotonic() >= self._next_glance:
-            self._raise_failure(self._session.read(self._alarms(), self._deadline))
-            self._next_glance = time.monotonic() + _GLANCE
+        if time.monotonic() >= self._next_check:
+            self._raise_failure(self._session.read(self._failure_keys(), self._deadline))
+            self._next_check = time.monotonic() + _CHECK_INTERVAL
 
     def explain_timeout(self, expired: Expired) -> DistributedError:
         waited, where = self._deadline.elapsed(), repr(self._store)
@@ -177,9 +178,9 @@ class Meeting:
             )
             return timed_out(waited, where, problem, ())
         try:
-            missing = self._missing(Deadline(_PARTING))
+            missing = self._missing(Deadline(_REPORT_SECONDS))
         except (Expired, StoreError):
-            holder = f", served by {self._store_holder}," if self._store_holder else ""
+            holder = f", served by {self._store_server}," if self._store_server else ""
             problem = f"the store{holder} does not answer"
             return timed_out(waited, where, problem, [0] if holder else [])
         state = "did not arrive" if self._stage == "card" else "arrived but did not get ready"
@@ -188,12 +189,12 @@ class Meeting:
 
     def fail(self, error: DistributedError) -> DistributedError:
         """End the attempt for everyone. Return the first failure, which may not be ours."""
-        if isinstance(error, StoreError) and self._store_holder:
-            return StoreError(f"{error} It was served by {self._store_holder}.", [0])
+        if isinstance(error, StoreError) and self._store_server:
+            return StoreError(f"{error} It was served by {self._store_server}.", [0])
         if self.attempt:
-            deadline = Deadline(_PARTING)
+            deadline = Deadline(_REPORT_SECONDS)
             with suppress(Expired, StoreError):
-                if first := self._failure(self._session.read(self._alarms(), deadline)):
+                if first := self._failure(self._session.read(self._failure_keys(), deadline)):
                     return error if str(first) == str(error) else first
                 self._session.update({self._key("failed"): _dump(encode_error(error))}, deadline)
         return error
@@ -203,9 +204,8 @@ class Meeting:
 
     def _is_released(self) -> bool:
         with suppress(Expired, StoreError):
-            return (
-                None not in self._session.read([self._key("released")], Deadline(_PARTING)).values()
-            )
+            key = self._key("released")
+            return self._session.read([key], Deadline(_REPORT_SECONDS))[key] is not None
         return False
 
     def _lead(
@@ -213,14 +213,14 @@ class Meeting:
     ) -> Record:
         self._raise_failure(self._session.read([_REVOKED], deadline))
         self._enter(secrets.token_hex(16), deadline)
-        notice = {"name": self.attempt, "host": self._host, "serving": self._store._serving}
-        self._session.update({_CURRENT: _dump(notice)}, deadline)
-        stay = _staying(deadline)
+        record = {"name": self.attempt, "host": self._host, "serving": self._store._serving}
+        self._session.update({_CURRENT: _dump(record)}, deadline)
+        stay = _lingering(deadline)
         try:
             self._await_cards(deadline)
         except DistributedError as error:
-            if self._ends_store and self.is_failure(error):
-                self._tell_latecomers(error, stay)
+            if self._ends_store and self.was_reported(error):
+                self._tell_late_ranks(error, stay)
             raise
         # Read only now, as a rank may have been replaced while we waited for a later one.
         cards = self._session.read(self._keys("card").values(), deadline)
@@ -244,24 +244,24 @@ class Meeting:
                 ours = {"world_size": self._size}
                 check_terms([*[ours] * rank, terms])
 
-    def _tell_latecomers(self, error: DistributedError, deadline: Deadline) -> None:
-        """Or they would wait out their timeout to reach a store that has gone."""
+    def _tell_late_ranks(self, error: DistributedError, deadline: Deadline) -> None:
+        """Give them the error, or they would time out dialling a store that has closed."""
         with suppress(Expired, DistributedError):
             try:
-                notice = {"name": self.attempt, "failure": encode_error(error)}
-                self._session.update({_CURRENT: _dump(notice)}, deadline)
+                record = {"name": self.attempt, "failure": encode_error(error)}
+                self._session.update({_CURRENT: _dump(record)}, deadline)
                 for rank, key in self._keys("card").items():
                     if rank not in error.ranks:
                         self._session.watch({key: None, _REVOKED: None}, deadline)
             finally:
-                self._session.update({_CURRENT: None}, Deadline(_PARTING))
+                self._session.update({_CURRENT: None}, Deadline(_REPORT_SECONDS))
 
     def _follow(self, entry: Record, deadline: Deadline) -> Record:
         while True:
             try:
                 return self._await_place(entry, deadline)
             except StoreLost:
-                if self.attempt or not self._store._expect_successor():
+                if self.attempt or not self._store._expect_new_server():
                     raise
                 self._session.close()
                 self._session = PrefixStore(_NAMESPACE, self._store)._session()
@@ -274,17 +274,17 @@ class Meeting:
         while True:
             place_key = self._key(f"place/{self._rank}")
             seen = self._session.watch(
-                {_CURRENT: current, place_key: None, **self._alarms()}, deadline
+                {_CURRENT: current, place_key: None, **self._failure_keys()}, deadline
             )
             self._raise_failure(seen)
             if answer := seen[place_key]:
                 break
             current = seen[_CURRENT]
             if current is not None:
-                self._apply(json.loads(current), entry, deadline)
+                self._register(json.loads(current), entry, deadline)
         record = json.loads(answer)
         if record["nonce"] != entry["nonce"]:
-            self.attempt = ""  # The group is whole without us, so leave it be.
+            self.attempt = ""  # The group is complete without us, so do not mark it failed.
             raise DistributedError(
                 f"Another process has joined as rank {self._rank} on {self._store!r}. Give each "
                 "process its own rank, and each job its own store.",
@@ -292,19 +292,19 @@ class Meeting:
             )
         return record["place"]
 
-    def _apply(self, notice: Record, entry: Record, deadline: Deadline) -> None:
-        """File our card under an attempt, unless it failed before we came."""
-        failed, card = f"{notice['name']}/failed", f"{notice['name']}/card/{self._rank}"
+    def _register(self, record: Record, entry: Record, deadline: Deadline) -> None:
+        """Write our card under an attempt, unless it failed before we came."""
+        failed, card = f"{record['name']}/failed", f"{record['name']}/card/{self._rank}"
         seen = self._session.read([failed, card], deadline)
-        if "failure" in notice:
-            if seen[card] is None:  # Else we have heard it, and are here to try again.
+        if "failure" in record:
+            if seen[card] is None:  # Otherwise we have seen this failure, and are retrying.
                 with suppress(StoreError):  # Rank 0 leaves as soon as it has the last card.
                     self._session.update({card: b""}, deadline)
-                self._reported = decode_error(notice["failure"])
+                self._reported = decode_error(record["failure"])
                 raise self._reported
         elif seen[failed] is None:
-            self._enter(notice["name"], deadline)
-            self._store_holder = name_rank(0, notice["host"]) if notice["serving"] else None
+            self._enter(record["name"], deadline)
+            self._store_server = name_rank(0, record["host"]) if record["serving"] else None
             self._session.update({card: _dump(entry)}, deadline)
 
     def _enter(self, attempt: str, deadline: Deadline) -> None:
@@ -313,7 +313,7 @@ class Meeting:
             f"{name_rank(self._rank, self._host)} died while the process group was initializing.",
             [self._rank],
         )
-        self._session.bequeath(self._key("failed"), _dump(encode_error(death)), deadline)
+        self._session.set_on_death(self._key("failed"), _dump(encode_error(death)), deadline)
 
     def _missing(self, deadline: Deadline) -> list[int]:
         if not self.attempt:
@@ -326,7 +326,7 @@ class Meeting:
 
     def _wait(self, name: str, deadline: Deadline) -> bytes:
         key = self._key(name)
-        seen = self._session.watch({key: None, **self._alarms()}, deadline)
+        seen = self._session.watch({key: None, **self._failure_keys()}, deadline)
         if seen[key] is None:
             self._raise_failure(seen)
         return seen[key] or b""
@@ -337,12 +337,12 @@ class Meeting:
     def _keys(self, stage: str) -> dict[int, str]:
         return {rank: self._key(f"{stage}/{rank}") for rank in range(1, self._size)}
 
-    def _alarms(self) -> Entries:
+    def _failure_keys(self) -> Entries:
         return {_REVOKED: None, self._key("failed"): None}
 
     def _failure(self, seen: Entries) -> DistributedError | None:
-        notice = seen.get(_REVOKED) or seen.get(self._key("failed"))
-        return decode_error(json.loads(notice)) if notice else None
+        record = seen.get(_REVOKED) or seen.get(self._key("failed"))
+        return decode_error(json.loads(record)) if record else None
 
     def _raise_failure(self, seen: Entries) -> None:
         if error := self._failure(seen):

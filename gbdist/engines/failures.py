@@ -10,8 +10,8 @@ from typing import Any
 import cloudpickle
 
 from gbdist.distributed import MemoryStore
+from gbdist.distributed.config import resolve_config
 from gbdist.distributed.errors import DistributedError, describe_exception, name_rank
-from gbdist.distributed.membership import resolve_membership
 from gbdist.distributed.timeouts import Timeout
 
 
@@ -24,8 +24,8 @@ class WorkerLost(Exception):
 
 def freeze_timeout(timeout: Timeout) -> float:
     """The seconds after which an engine gives up on a frozen worker, as its peers would."""
-    membership = resolve_membership("tcp", 0, 1, MemoryStore(), timeout)
-    return min(membership.network.heartbeat_timeout, membership.timeout.total_seconds())
+    config = resolve_config("tcp", 0, 1, MemoryStore(), timeout)
+    return min(config.network.heartbeat_timeout, config.timeout.total_seconds())
 
 
 class RemoteTraceback(Exception):

@@ -16,7 +16,7 @@ from gbdist.distributed import (
     init_process_group_async,
 )
 from gbdist.distributed.network import LOOPBACK
-from gbdist.distributed.tcp.communicator import TcpCommunicator
+from gbdist.distributed.tcp.channel import TcpChannel
 from tests.distributed.support import (
     LONG,
     assert_failed,
@@ -167,11 +167,11 @@ def test_cancelling_a_collective_fails_the_group():
         asyncio.run(main())
 
 
-def test_a_deadline_holds_though_the_owner_is_stuck_in_a_library(monkeypatch):
+def test_a_deadline_holds_though_the_executor_is_stuck_in_a_library(monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(TcpCommunicator, "_enter_thread", lambda comm: release.wait(LONG))
-    monkeypatch.setattr("gbdist.distributed.lifecycle._OVERTIME", 0.1)
-    monkeypatch.setattr("gbdist.distributed.lifecycle._UNWIND", 0.1)
+    monkeypatch.setattr(TcpChannel, "open", lambda *_: release.wait(LONG))
+    monkeypatch.setattr("gbdist.distributed.executor._OVERTIME", 0.1)
+    monkeypatch.setattr("gbdist.distributed.executor._UNWIND", 0.1)
 
     async def main():
         with pytest.raises(DistributedError, match=r"Timed out initializing process group.*stuck"):

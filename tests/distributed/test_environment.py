@@ -10,8 +10,8 @@ import pytest
 
 from gbdist import GBDistRegressor
 from gbdist.distributed import init_process_group
+from gbdist.distributed.config import resolve_config
 from gbdist.distributed.environment import _warn_once, first_host, read_job
-from gbdist.distributed.membership import resolve_membership
 from gbdist.distributed.network import LOOPBACK
 from tests.distributed.support import LONG, free_port, in_threads, no_leaks, total
 
@@ -128,13 +128,13 @@ def test_a_launcher_that_gives_no_size_is_an_error(environ, variables):
 
 def test_a_group_larger_than_the_launchers_job_may_span_machines(environ):
     environ(OPEN_MPI, MASTER_ADDR="head", MASTER_PORT=29500)
-    assert resolve_membership("tcp", 5, 6, None, None, token="secret").store.host == "head"
+    assert resolve_config("tcp", 5, 6, None, None, token="secret").store.host == "head"
 
 
 def test_a_batch_script_that_waits_for_ranks_is_told_to_use_srun(environ):
     environ(BATCH_SCRIPT)
     with pytest.warns(UserWarning, match="Start the program with srun"):
-        resolve_membership("tcp", None, None, None, None, token="secret")
+        resolve_config("tcp", None, None, None, None, token="secret")
 
 
 def warnings_of(function):
@@ -224,8 +224,8 @@ def test_a_malformed_variable_is_named():
 def test_a_job_on_several_machines_needs_a_token_and_then_serves_them(environ):
     environ(SLURM, SLURM_PROCID=0)
     with pytest.raises(ValueError, match="needs a token"):
-        resolve_membership("tcp", None, None, None, None)
-    store = resolve_membership("tcp", None, None, None, None, token="secret").store
+        resolve_config("tcp", None, None, None, None)
+    store = resolve_config("tcp", None, None, None, None, token="secret").store
     assert (store.host, store._serve_on) == ("gpu03", "0.0.0.0")
 
 

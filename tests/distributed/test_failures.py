@@ -143,7 +143,7 @@ def test_a_rank_that_holds_the_gil_is_left_alone():
 def test_the_heartbeat_timeout_is_a_minute_unless_set(monkeypatch):
     def limit():
         with join("tcp", 0, 1, MemoryStore()) as comm:
-            return comm._membership.network.heartbeat_timeout
+            return comm._channel.config.network.heartbeat_timeout
 
     assert limit() == 60
     monkeypatch.setenv("GBDIST_HEARTBEAT_TIMEOUT", "7.5")
@@ -235,7 +235,8 @@ def test_ctrl_c_ends_every_wait_and_tells_the_peers(backend, tmp_path):
         seconds = []
         for comm, call in zip(groups(0), calls, strict=True):
             comm.allgather(np.zeros(1))  # So the peer has joined.
-            seconds.append(interrupted(partial(call, comm), partial(getattr, comm, "_running")))
+            is_running = partial(getattr, comm._executor, "_running")
+            seconds.append(interrupted(partial(call, comm), is_running))
         with TCPStore(LOOPBACK, 0, is_server=True) as store:
             has_begun = partial(store._server._values.get, "gbdist/attempt")
             seconds.append(interrupted(partial(join_and_total, backend, 0, 2, store), has_begun))

@@ -7,9 +7,11 @@ import socket
 import numpy as np
 import pytest
 
-from gbdist.distributed import DistributedError, TCPStore, collectives, notices
+from gbdist.distributed import DistributedError, TCPStore
 from gbdist.distributed.handshake import Handshake, derive_secret
+from gbdist.distributed.host import collectives, messages
 from gbdist.distributed.network import LOOPBACK
+from gbdist.distributed.state import GroupState
 from gbdist.distributed.stores import protocol
 from gbdist.distributed.timeouts import Deadline
 from tests.distributed.support import LONG, assert_failed, wait_for_failure
@@ -20,10 +22,10 @@ STORE_FRAMES = [
     for command in protocol.Command
 ]
 NOTICES = [
-    notices.encode_notice(notice)
+    messages.encode_message(notice)
     for notice in (
-        notices.parting_notice(DistributedError("broken", [1, 2]), 0),
-        notices.parting_notice(None, 12),
+        messages.farewell(DistributedError("broken", [1, 2]), 0),
+        messages.farewell(None, 12),
         {"survey": 1},
         {"status": [1, 2, "barrier"], "to": 0},
     )
@@ -58,13 +60,13 @@ def test_store_frames():
 
 def test_notices():
     def parse(data):
-        if (notice := notices.take_notice(data)) is not None:
-            notices.read_parting(notice)
+        if (notice := messages.take_message(data)) is not None:
+            messages.read_farewell(notice)
 
     assert 500 < count_refusals(parse, NOTICES[:2]) < 5000
     nested = b"[" * 16000
     with pytest.raises(ValueError, match="malformed"):
-        notices.take_notice(bytearray(b"\1" + len(nested).to_bytes(4) + nested))
+        messages.take_message(bytearray(b"\1" + len(nested).to_bytes(4) + nested))
 
 
 def test_blocks_and_shapes():
@@ -77,7 +79,7 @@ def test_blocks_and_shapes():
 
 
 @pytest.mark.parametrize(
-    ("take", "frames"), [(protocol.take_frame, STORE_FRAMES), (notices.take_notice, NOTICES)]
+    ("take", "frames"), [(protocol.take_frame, STORE_FRAMES), (messages.take_message, NOTICES)]
 )
 def test_frames_may_arrive_a_byte_at_a_time(take, frames):
     buffer, found = bytearray(), []
@@ -90,7 +92,7 @@ def test_frames_may_arrive_a_byte_at_a_time(take, frames):
 
 @pytest.mark.parametrize(
     ("take", "header"),
-    [(protocol.take_frame, b"\x7f\0\0\0\1"), (notices.take_notice, b"\1\x7f\0\0\0")],
+    [(protocol.take_frame, b"\x7f\0\0\0\1"), (messages.take_message, b"\1\x7f\0\0\0")],
 )
 def test_an_oversized_frame_is_refused_from_its_header(take, header):
     with pytest.raises(ValueError, match="frame"):
@@ -128,8 +130,8 @@ def test_the_store_outlives_malformed_requests():
 def test_malformed_notices_fail_the_group_by_name():
     def call(comm, data):
         if comm.rank == 1:
-            comm._links[0].control.sendall(data)
-            comm._links[0].control.shutdown(socket.SHUT_WR)
+            comm._channel._links[0].control.sendall(data)
+            comm._channel._links[0].control.shutdown(socket.SHUT_WR)
         wait_for_failure(comm)
 
     for data in mutants(NOTICES[2:], 15):
@@ -164,9 +166,9 @@ class Replay:
     ids=["allreduce", "allgather", "reduce_scatter"],
 )
 def test_data_frames(call):
-    def outcome(rank, wire):
+    def outcome(rank, transport):
         try:
-            call(collectives.Collectives(rank, 2, wire, lambda: 1), Deadline(LONG))
+            call(collectives.Collectives(GroupState(rank, 2), transport), Deadline(LONG))
         except (DistributedError, EOFError) as error:
             return type(error)
 

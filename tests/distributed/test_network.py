@@ -59,7 +59,7 @@ def relay(port):
 
 def test_ranks_listen_on_loopback_by_default():
     def addresses(comm):
-        return [link.peer.address for link in comm._links.values()]
+        return [link.peer.address for link in comm._channel._links.values()]
 
     assert run_ranks(addresses, 2) == [[LOOPBACK]] * 2
 
@@ -106,7 +106,7 @@ def test_the_token_comes_from_the_environment_and_is_never_shown(monkeypatch):
         monkeypatch.setenv("GBDIST_TOKEN", TOKEN)
         TCPStore(LOOPBACK, server.port).set("key", b"value")
         assert server.get("key") == b"value"
-    assert all(TOKEN not in text for text in run_ranks(lambda c: repr(c._membership), 2))
+    assert all(TOKEN not in text for text in run_ranks(lambda c: repr(c._channel.config), 2))
 
 
 def test_the_token_never_travels_and_a_recording_opens_nothing():
@@ -143,7 +143,7 @@ def test_ipv6():
     def family(rank):
         with join("tcp", rank, 2, TCPStore("[::1]", server.port)) as comm:
             comm.barrier()
-            return comm._links[1 - rank].data.family
+            return comm._channel._links[1 - rank].data.family
 
     with TCPStore("::1", 0, is_server=True) as server:
         assert in_threads(family, range(2)) == [socket.AF_INET6] * 2
@@ -153,7 +153,9 @@ def test_ranks_take_the_free_ports_of_a_range(monkeypatch):
     first = free_port()
     monkeypatch.setenv("GBDIST_PORT_RANGE", f"{first}-{first + 20}")
     with socket.create_server((LOOPBACK, first)):
-        for ports in run_ranks(lambda comm: [link.peer.port for link in comm._links.values()], 3):
+        for ports in run_ranks(
+            lambda comm: [link.peer.port for link in comm._channel._links.values()], 3
+        ):
             assert all(first < port <= first + 20 for port in ports)
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import gbdist
 from gbdist.distributed import (
     DistributedError,
     DistributedTimeoutError,
@@ -16,9 +17,9 @@ from gbdist.distributed import (
 )
 from gbdist.distributed.handshake import Handshake
 from gbdist.distributed.network import LOOPBACK
-from gbdist.distributed.rendezvous import Meeting, revoke
-from gbdist.distributed.tcp import communicator as tcp
-from gbdist.distributed.tcp.communicator import TcpCommunicator
+from gbdist.distributed.rendezvous import Rendezvous, revoke
+from gbdist.distributed.tcp import channel as tcp
+from gbdist.distributed.tcp.channel import TcpChannel
 from tests.distributed.support import (
     LONG,
     assert_failed,
@@ -76,22 +77,26 @@ def hold_up(monkeypatch, hook, rank):
     """Keep one rank between the barriers until the returned event is set."""
     release = threading.Event()
 
-    def wait(comm, *arguments):
-        if comm.rank == rank:
-            arguments[-1].until(release.is_set)
+    original = getattr(TcpChannel, hook)
 
-    monkeypatch.setattr(TcpCommunicator, hook, wait)
+    def wait(place, rendezvous, deadline):
+        deadline.until(release.is_set)
+
+    def with_setup(channel, *arguments):
+        original(channel, *arguments, setup=wait if channel.state.rank == rank else None)
+
+    monkeypatch.setattr(TcpChannel, hook, with_setup)
     return release
 
 
-@pytest.mark.parametrize("hook", ["_setup", "_split"])
+@pytest.mark.parametrize("hook", ["open", "split"])
 def test_no_rank_returns_until_all_are_ready_and_no_collective_is_used(monkeypatch, hook):
     release = hold_up(monkeypatch, hook, rank=2)
     timer = threading.Timer(0.4, release.set)
     timer.start()
 
     def form(comm):
-        group = comm.new_group([0, 2]) if hook == "_split" else None
+        group = comm.new_group([0, 2]) if hook == "split" else None
         was_released = release.is_set()
         with group or comm as newest:
             return was_released, comm._traffic(), newest._traffic()
@@ -100,7 +105,7 @@ def test_no_rank_returns_until_all_are_ready_and_no_collective_is_used(monkeypat
 
 
 def test_the_last_barrier_has_a_timeout(monkeypatch):
-    hold_up(monkeypatch, "_setup", rank=1)
+    hold_up(monkeypatch, "open", rank=1)
     store = MemoryStore()
     outcomes = in_threads(lambda r: join("tcp", r, 3, store, LONG if r else 1), range(3))
     assert_failed(outcomes, TIMED_OUT, "rank 1 arrived but did not get ready")
@@ -136,7 +141,12 @@ def test_ranks_that_disagree_on_the_size_do_not_wait(sizes):
 
 
 def test_ranks_that_disagree_on_the_version(monkeypatch):
-    monkeypatch.setattr(TcpCommunicator, "_terms", lambda comm: {"the gbdist version": comm.rank})
+    def join_as_another_version(rendezvous, terms, *arguments):
+        assert terms["the gbdist version"] == gbdist.__version__
+        return original(rendezvous, terms | {"the gbdist version": rendezvous._rank}, *arguments)
+
+    original = Rendezvous.join
+    monkeypatch.setattr(Rendezvous, "join", join_as_another_version)
     assert_failed(rank_outcomes(total, 2), "disagree on the gbdist version")
 
 
@@ -157,7 +167,7 @@ def test_a_second_claim_to_a_rank_is_turned_away():
 
 
 def test_a_rank_that_comes_just_after_a_failure_hears_it_before_the_store_goes(monkeypatch):
-    monkeypatch.setattr("gbdist.distributed.rendezvous._STAY", LONG)
+    monkeypatch.setattr("gbdist.distributed.rendezvous._LINGER", LONG)
     server, failed = TCPStore(LOOPBACK, 0, is_server=True), threading.Event()
 
     def attend(rank):
@@ -171,13 +181,13 @@ def test_a_rank_that_comes_just_after_a_failure_hears_it_before_the_store_goes(m
         finally:
             failed.set()
 
-    def apply_and_break(meeting, *arguments):
-        apply(meeting, *arguments)
-        if meeting._rank == 1:
+    def apply_and_break(rendezvous, *arguments):
+        apply(rendezvous, *arguments)
+        if rendezvous._rank == 1:
             raise RuntimeError("the true cause")
 
-    apply = Meeting._apply
-    monkeypatch.setattr(Meeting, "_apply", apply_and_break)
+    apply = Rendezvous._register
+    monkeypatch.setattr(Rendezvous, "_register", apply_and_break)
     assert_failed(in_threads(attend, range(3)), "rank 1", "the true cause")
 
 
@@ -194,7 +204,8 @@ def test_a_launcher_can_revoke_a_rendezvous(store):
 
 
 def test_store_requests_are_linear_in_the_ranks(monkeypatch):
-    monkeypatch.setattr("gbdist.distributed.rendezvous._GLANCE", LONG)  # These go by the clock.
+    # Checks for failures go by the clock, not by the number of ranks.
+    monkeypatch.setattr("gbdist.distributed.rendezvous._CHECK_INTERVAL", LONG)
     for size in 4, 24:
         with TCPStore(LOOPBACK, 0, is_server=True) as store:
             totals = in_threads(lambda r, n=size: join_and_total("tcp", r, n, store), range(size))
@@ -235,16 +246,16 @@ def test_bad_arguments_are_refused_before_any_wait(arguments, kind, text):
 def test_peers_hear_why_a_rank_gave_up_and_not_just_that_it_hung_up(
     moment, culprit, is_split, monkeypatch
 ):
-    store, fail, connect, advance = MemoryStore(), Meeting.fail, tcp.connect, Handshake.advance
+    store, fail, connect, advance = MemoryStore(), Rendezvous.fail, tcp.connect, Handshake.advance
     parents = in_threads(lambda rank: join("tcp", rank, 3, store), range(3)) if is_split else []
-    link, members, completed = TcpCommunicator._link, {}, []
+    link, members, completed = TcpChannel._connect, {}, []
 
     def is_culprit():
         return threading.current_thread().name == f"gbdist-rank-{culprit}"
 
-    def slow_to_tell(meeting, error):
+    def slow_to_tell(rendezvous, error):
         time.sleep(0.1 * is_culprit())
-        first = fail(meeting, error)
+        first = fail(rendezvous, error)
         time.sleep(0.1 * (not is_culprit()))  # In which they notice the hang-up.
         return first
 
@@ -263,13 +274,13 @@ def test_peers_hear_why_a_rank_gave_up_and_not_just_that_it_hung_up(
         return links
 
     def linking(member, *arguments):
-        members[member.rank] = member
+        members[member.state.rank] = member.state
         link(member, *arguments)
 
-    monkeypatch.setattr(TcpCommunicator, "_link", linking)
+    monkeypatch.setattr(TcpChannel, "_connect", linking)
     monkeypatch.setattr(tcp, "connect", aborted_after)
     monkeypatch.setattr(Handshake, "advance", breaking)
-    monkeypatch.setattr(Meeting, "fail", slow_to_tell)
+    monkeypatch.setattr(Rendezvous, "fail", slow_to_tell)
     form = (lambda r: parents[r].split(0)) if is_split else (lambda r: join("tcp", r, 3, store))
     with no_leaks():
         assert_failed(in_threads(form, range(3)), f"rank {culprit}", "the true cause")

@@ -9,6 +9,7 @@ import pytest
 
 import gbdist
 from gbdist.distributed import (
+    Communicator,
     MemoryStore,
     NcclDeviceCommunicator,
     default_timeout,
@@ -16,7 +17,6 @@ from gbdist.distributed import (
     init_process_group_async,
     timeouts,
 )
-from gbdist.distributed.lifecycle import Lifecycle
 from tests.checkout import run
 from tests.distributed.support import options
 
@@ -79,8 +79,8 @@ def test_mpi_takes_its_default(mpi_workers):
 @pytest.mark.parametrize("backend", ["tcp", pytest.param("nccl", marks=ON_2_GPUS)], indirect=True)
 @pytest.mark.parametrize("timeout", [None, 77])
 def test_fit_passes_its_timeout_through(backend, odd_defaults, monkeypatch, timeout):
-    seen, prepare = [], Lifecycle._prepare
-    monkeypatch.setattr(Lifecycle, "_prepare", lambda *a: (seen.append(a[-1]), prepare(*a)))
+    seen, init = [], Communicator.__init__
+    monkeypatch.setattr(Communicator, "__init__", lambda *a: (seen.append(a[-1]), init(*a))[1])
     device = "cuda" if backend == "nccl" else "cpu"
     X = np.eye(8)
     gbdist.GBDistRegressor(n_estimators=1, n_workers=2, device=device, timeout=timeout).fit(X, X[0])

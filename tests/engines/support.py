@@ -98,9 +98,9 @@ def communicator_of():
     """A function of a round's state that describes the communicator of its rank."""
 
     def describe(state):
-        from gbdist.distributed.lifecycle import _open_communicators
+        from gbdist.distributed.executor import _started
 
-        (own,) = (comm for comm in list(_open_communicators) if comm.rank == state.rank)
+        (own,) = (each.backend for each in list(_started) if each.backend.rank == state.rank)
         return own.rank, own.backend, own.device, own.needs_sync
 
     return describe

@@ -127,7 +127,7 @@ from gbdist.distributed import init_process_group, rendezvous
 rank, run = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 if rank == 0 and run < 2:  # Leaves an open attempt in the agent's store, before each barrier.
     step = ["_await_cards", "barrier"][run]
-    setattr(rendezvous.Meeting, step, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    setattr(rendezvous.Rendezvous, step, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 time.sleep(2 * (rank == 0))  # The other rank finds that attempt first.
 with init_process_group("tcp", timeout=100) as comm:
     total = comm.allreduce(np.array([rank + 1]))

@@ -12,12 +12,12 @@ import pytest
 from distributed import Client, Scheduler, Security, Worker, wait
 
 from gbdist.distributed import MemoryStore
-from gbdist.distributed.membership import resolve_membership
+from gbdist.distributed.config import resolve_config
 from gbdist.engines.dask import internals, tasks
 from tests.engines.support import data, fingerprint, regressor, unbroken
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-NETWORK = resolve_membership("tcp", 0, 1, MemoryStore(), None).network
+NETWORK = resolve_config("tcp", 0, 1, MemoryStore(), None).network
 
 
 def on_cluster(test, n_workers=1, security=None):

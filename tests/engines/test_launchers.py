@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.faults.launched import worker_processes
 from gbdist.distributed import DistributedTimeoutError
-from gbdist.distributed.rendezvous import Meeting
+from gbdist.distributed.rendezvous import Rendezvous
 from gbdist.engines import threads
 from gbdist.training.binning import passes
 from tests.distributed.support import eventually
@@ -203,5 +203,5 @@ def test_ctrl_c_while_a_thread_waits_for_a_peer_to_join(monkeypatch):
         return None if self._context.rank else run(self, *arguments, **keywords)
 
     monkeypatch.setattr(threads.Worker, "run", only_rank_0)
-    with interrupted_when(entry_to(monkeypatch, Meeting, "_lead")):
+    with interrupted_when(entry_to(monkeypatch, Rendezvous, "_lead")):
         regressor(n_workers=2).fit(*data())

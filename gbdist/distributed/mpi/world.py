@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gbdist.distributed.errors import DistributedError
-from gbdist.distributed.lifecycle import close_all
+from gbdist.distributed.executor import close_all
 from gbdist.distributed.timeouts import SLICE, Deadline
 
 # Seconds for MPI_Finalize, which waits for every rank, once one of them has proved to be stuck.
@@ -25,7 +25,7 @@ _FINALIZE_SECONDS = 10.0
 
 
 class Address(NamedTuple):
-    """Where a member of a group receives: data under ``tag``, and notices under the next."""
+    """Where a member of a group receives: data under ``tag``, control messages under the next."""
 
     process: int
     tag: int
@@ -38,17 +38,17 @@ class World:
         self._joining = threading.Lock()
         self._starting: Future[None] | None = None
         self._copying: Any = None
-        self._roll_call: tuple[Any, np.ndarray] | None = None
+        self._tag_exchange: tuple[Any, np.ndarray] | None = None
         self._tags = itertools.count(0, 2)
-        self._leftovers: list[Any] = []
-        self._leftovers_lock = threading.Lock()
-        self._distrusted = False
+        self._unfinished: list[Any] = []
+        self._unfinished_lock = threading.Lock()
+        self._has_stuck_peer = False
         self._finalizing, self._finalized = threading.Event(), threading.Event()
 
     def join(self, deadline: Deadline) -> list[Address]:
         """Wait for every process, and return their addresses in a new group.
 
-        MPI cannot take a step back, so after a timeout the next call resumes the same one.
+        These MPI calls cannot be cancelled, so after a timeout the next call resumes them.
         """
         while not self._joining.acquire(timeout=SLICE):
             deadline.check()
@@ -60,12 +60,12 @@ class World:
                 raise DistributedError("MPI has been finalized, and cannot be used again.")
             deadline.until(self._copying.Test)
             self.comm.Set_errhandler(self.mpi.ERRORS_RETURN)
-            if self._roll_call is None:
+            if self._tag_exchange is None:
                 tags = np.full(self.comm.Get_size(), self.new_tag(), np.int64)
-                self._roll_call = self.comm.Iallgather(self.mpi.IN_PLACE, tags), tags
-            request, tags = self._roll_call
+                self._tag_exchange = self.comm.Iallgather(self.mpi.IN_PLACE, tags), tags
+            request, tags = self._tag_exchange
             deadline.until(request.Test)
-            self._roll_call = None
+            self._tag_exchange = None
             return [Address(*pair) for pair in enumerate(tags.tolist())]
         finally:
             self._joining.release()
@@ -75,13 +75,13 @@ class World:
 
     def keep(self, requests: Iterable[Any]) -> None:
         """Hold unfinished requests, and so their buffers, for as long as MPI may use them."""
-        with self._leftovers_lock:
-            self._leftovers = [r for r in (*self._leftovers, *requests) if not r.Test()]
+        with self._unfinished_lock:
+            self._unfinished = [r for r in (*self._unfinished, *requests) if not r.Test()]
 
-    def distrust(self) -> None:
+    def note_stuck_peer(self) -> None:
         """Note that some process is stuck, so that this one does not wait for it at exit."""
-        if not self._distrusted:
-            self._distrusted = True
+        if not self._has_stuck_peer:
+            self._has_stuck_peer = True
             _in_background(self._quit_unless_finalized)  # Now, as no thread can start at exit.
             atexit.register(self._finalize)
 

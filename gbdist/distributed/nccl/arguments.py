@@ -8,7 +8,7 @@ import numpy as np
 
 from gbdist import gpu
 from gbdist.distributed.buffers import check_array
-from gbdist.distributed.membership import as_integer
+from gbdist.distributed.config import as_integer
 from gbdist.distributed.nccl.collectives import check_reducible
 from gbdist.gpu.runtime import load_cupy
 from gbdist.gpu.stream import prepare_export

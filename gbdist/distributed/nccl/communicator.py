@@ -1,12 +1,13 @@
 """A process group whose device buffers go through NCCL.
 
-It is a TCP group first: the same rendezvous, the same control links for heartbeats and errors,
-and the same collectives for host buffers. NCCL is set up between the two barriers on the store.
+It holds a TCP channel as its control channel: for the rendezvous, for heartbeats and errors, and
+for collectives on host arrays. NCCL is set up between the rendezvous's two barriers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -14,19 +15,20 @@ import numpy as np
 from gbdist import gpu
 from gbdist._alerts import warn
 from gbdist.distributed.buffers import dtype_name
+from gbdist.distributed.communicator import Communicator
+from gbdist.distributed.config import GroupConfig, resolve_config
 from gbdist.distributed.errors import DistributedError
+from gbdist.distributed.executor import Operation
 from gbdist.distributed.gpu_lock import GpuLock
-from gbdist.distributed.lifecycle import INITIALIZATION
-from gbdist.distributed.membership import Membership, resolve_membership
+from gbdist.distributed.host.subgroups import Subgroup
 from gbdist.distributed.nccl import arguments, registry
 from gbdist.distributed.nccl.collectives import DeviceCollectives, is_native
 from gbdist.distributed.nccl.library import NcclLibrary
 from gbdist.distributed.nccl.nccl_comm import NcclComm
 from gbdist.distributed.nccl.stream import GroupStream
-from gbdist.distributed.owner import Operation
-from gbdist.distributed.rendezvous import Meeting, Record
-from gbdist.distributed.subgroups import Subgroup
-from gbdist.distributed.tcp.communicator import TcpCommunicator
+from gbdist.distributed.rendezvous import Record, Rendezvous
+from gbdist.distributed.state import INITIALIZATION
+from gbdist.distributed.tcp.channel import TcpChannel
 from gbdist.distributed.timeouts import Deadline, Expired, Timeout
 from gbdist.gpu import features
 from gbdist.gpu.stream import Dimensions, kernel_arguments
@@ -34,7 +36,7 @@ from gbdist.gpu.stream import Dimensions, kernel_arguments
 T = TypeVar("T")
 
 
-class NcclDeviceCommunicator(TcpCommunicator):
+class NcclDeviceCommunicator(Communicator):
     """A process group with one GPU for each rank. Returns once every rank has joined.
 
     Its collectives take any array with ``__cuda_array_interface__``, of any strides. They start
@@ -89,11 +91,11 @@ class NcclDeviceCommunicator(TcpCommunicator):
         check_collectives: bool = False,
         **network: Any,
     ) -> None:
-        membership = resolve_membership(self.backend, rank, world_size, store, timeout, **network)
+        config = resolve_config(self.backend, rank, world_size, store, timeout, **network)
         self._configure(
-            membership, device=device, needs_sync=needs_sync, check_collectives=check_collectives
+            config, device=device, needs_sync=needs_sync, check_collectives=check_collectives
         )
-        self._open()
+        self._executor.open(self._initialize)
 
     def launch(
         self,
@@ -119,7 +121,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
             Bytes of dynamic shared memory.
         """
         operation, borrowed_args = self._plan_launch(kernel, grid, block, args, shared_mem)
-        _release(borrowed_args, self._call(operation))
+        _release(borrowed_args, self._executor.call(operation))
 
     async def launch_async(
         self,
@@ -131,15 +133,15 @@ class NcclDeviceCommunicator(TcpCommunicator):
     ) -> None:
         """Like `launch`, without blocking the event loop."""
         operation, borrowed_args = self._plan_launch(kernel, grid, block, args, shared_mem)
-        _release(borrowed_args, await self._call_async(operation))
+        _release(borrowed_args, await self._executor.call_async(operation))
 
     def synchronize(self) -> None:
         """Wait, within the timeout, for all that was launched. This is not a collective."""
-        self._call(self._plan_wait(self.stream.synchronize))
+        self._executor.call(self._plan_wait(self.stream.synchronize))
 
     async def synchronize_async(self) -> None:
         """Like `synchronize`, without blocking the event loop."""
-        await self._call_async(self._plan_wait(self.stream.synchronize))
+        await self._executor.call_async(self._plan_wait(self.stream.synchronize))
 
     @property
     def stream(self) -> GroupStream:
@@ -148,14 +150,21 @@ class NcclDeviceCommunicator(TcpCommunicator):
 
     # Forming groups.
 
-    def _configure(  # type: ignore[override]
+    @classmethod
+    def _create(cls, config: GroupConfig, **options: Any) -> Self:
+        """Make a communicator that has yet to be opened. Never blocks."""
+        communicator = cls.__new__(cls)
+        communicator._configure(config, **options)
+        return communicator
+
+    def _configure(
         self,
-        membership: Membership,
+        config: GroupConfig,
         *,
         device: Any,
         needs_sync: bool,
         check_collectives: bool = False,
-        _is_child: bool = False,
+        _control: TcpChannel | None = None,
         _gpu_lock: GpuLock | None = None,
         **unknown: Any,
     ) -> None:
@@ -169,26 +178,23 @@ class NcclDeviceCommunicator(TcpCommunicator):
         self._can_split = False
         # An engine's lock is held for the group's whole life. Ours is held to open and to close.
         self._keeps_gpu = _gpu_lock is not None
-        self._gpu_lock = _gpu_lock or GpuLock(membership.timeout.total_seconds())
+        self._gpu_lock = _gpu_lock or GpuLock(config.timeout.total_seconds())
         self._caller_context = copy_context()
+        self._flags = {"needs_sync": self.needs_sync, "check_collectives": self._check_collectives}
+        self._control = _control or TcpChannel(config, {"backend": self.backend, **self._flags})
         with registry.LOCK:
-            if not _is_child:  # A child's warning was given on its caller's thread.
+            if _control is None:  # A subgroup's warning was given on its caller's thread.
                 registry.warn_if_unsafe(self.needs_sync)
-            super()._configure(membership)
-            registry.register(self, self.needs_sync)
+            super().__init__(self.backend, self._control, config.timeout)
+            registry.register(self._state, self.needs_sync)
 
-    def _options(self) -> dict[str, Any]:
-        return {"needs_sync": self.needs_sync, "check_collectives": self._check_collectives}
+    def _initialize(self, deadline: Deadline) -> None:
+        self._control.open(deadline, self._prepare_device, self._setup)
 
-    def _terms(self) -> Record:
-        return super()._terms() | self._options()
-
-    def _child_options(self) -> dict[str, Any]:
-        return {"device": self.device, "_is_child": True, **self._options()}
-
-    def _enter_thread(self) -> None:
+    def _prepare_device(self) -> None:
+        """Choose the GPU, load NCCL and make the stream, all on the executor's thread."""
         if self.device is None:
-            self.device = arguments.default_device(self._membership.local_rank, self.world_size)
+            self.device = arguments.default_device(self._control.config.local_rank, self.world_size)
         device = gpu.Device(self.device)
         self._library = NcclLibrary()
         # Read here, where an error reaches every rank, but with the caller's settings.
@@ -197,11 +203,11 @@ class NcclDeviceCommunicator(TcpCommunicator):
             device,
             self.timeout.total_seconds(),
             self.needs_sync,
-            lambda wait: self._call(self._plan_wait(wait)),
+            lambda wait: self._executor.call(self._plan_wait(wait)),
         )
         self._device_collectives = DeviceCollectives(stream, self.rank, self.world_size)
 
-    def _setup(self, meeting: Meeting, deadline: Deadline) -> None:
+    def _setup(self, place: Record, rendezvous: Rendezvous, deadline: Deadline) -> None:
         obstacle = self._library.obstacle_to_nonblocking()
         if obstacle is not None and self._wants_nonblocking:
             warn(
@@ -221,19 +227,30 @@ class NcclDeviceCommunicator(TcpCommunicator):
         )
         self._nccl_comm = NcclComm(self._library, self.stream.device, nonblocking=nonblocking)
         with _waiting_for_nccl():
-            self._connect(self._nccl_comm, "nccl", meeting, deadline)
+            self._connect(self._nccl_comm, "nccl", rendezvous, deadline)
             self._warm_up(self._nccl_comm, deadline)
         if not self._keeps_gpu:
             self._gpu_lock.release()
 
-    def _divide(self, subgroup: Subgroup, deadline: Deadline) -> Self | None:
+    def _split(self, subgroup: Subgroup, deadline: Deadline) -> Self | None:
+        options = {"device": self.device, **self._flags}
+
+        def adopt(control: TcpChannel) -> None:
+            child = self._create(control.config, _control=control, **options)
+            child._executor.start()
+            subgroup.child = child
+            prepare = Operation(INITIALIZATION, lambda _: child._prepare_device(), counted=False)
+            child._executor.call(prepare)
+
         # NCCL may deadlock if it splits a communicator that has work outstanding.
         self.stream.within(deadline, self.stream.synchronize)
-        return super()._divide(subgroup, deadline)
+        self._control.split(subgroup, adopt, deadline, partial(self._setup_child, subgroup))
+        return subgroup.child
 
-    def _split(
-        self, child: Self | None, place: Record, meeting: Meeting, deadline: Deadline
+    def _setup_child(
+        self, subgroup: Subgroup, place: Record, rendezvous: Rendezvous, deadline: Deadline
     ) -> None:
+        child: Self | None = subgroup.child
         if child is None:
             return
         parent, color = self._nccl_comm, place["color"]
@@ -244,19 +261,19 @@ class NcclDeviceCommunicator(TcpCommunicator):
             if self._can_split and place["all_have_color"]:
                 parent.split(child_comm, color, child.rank, deadline)
             else:
-                child._connect(child_comm, f"nccl/{color}", meeting, deadline)
+                child._connect(child_comm, f"nccl/{color}", rendezvous, deadline)
             child._warm_up(child_comm, deadline)
-        with child._state_lock:
-            child._guard()  # A child that has already failed would never abort what it is given.
+        with child._state.lock:
+            child.check()  # A child that has already failed would never abort what it is given.
             child._nccl_comm, child._can_split = child_comm, self._can_split
         parent.child = None
 
     def _connect(
-        self, nccl_comm: NcclComm, name: str, meeting: Meeting, deadline: Deadline
+        self, nccl_comm: NcclComm, name: str, rendezvous: Rendezvous, deadline: Deadline
     ) -> None:
         # The id is made only now that all ranks are here, as an unused one keeps a socket open.
         unique_id = nccl_comm.get_unique_id(deadline) if self.rank == 0 else None
-        nccl_comm.init_rank(meeting.share(name, unique_id), self.rank, self.world_size, deadline)
+        nccl_comm.init_rank(rendezvous.share(name, unique_id), self.rank, self.world_size, deadline)
 
     def _warm_up(self, nccl_comm: NcclComm, deadline: Deadline) -> None:
         """Run one collective, so that ranks that cannot reach each other fail in initialization.
@@ -346,7 +363,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
 
         def steps(deadline: Deadline) -> T:
             if self._check_collectives:
-                self._agree(call, deadline)
+                self._collectives.agree(call, deadline)
             if borrowed.ready is not None:
                 stream.after(borrowed.ready)
             result = work(deadline)
@@ -388,7 +405,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
                 stream.synchronize()
             return stream.record()
 
-        # CuPy loads a kernel at its first launch, which can block, so that is left to the owner.
+        # CuPy loads a kernel at its first launch, which can block, so that is left to the executor.
         operation = Operation(
             f"the launch of {loaded.name}",
             lambda deadline: stream.within(deadline, steps),
@@ -400,7 +417,7 @@ class NcclDeviceCommunicator(TcpCommunicator):
     def _plan_wait(self, wait: Callable[[], None]) -> Operation[None]:
         stream = self.stream
         return Operation(
-            f"the wait for the GPU after {self._last_collective}",
+            f"the wait for the GPU after {self._state.last_collective}",
             lambda deadline: stream.within(deadline, wait),
             counted=False,
             inline=True,
@@ -412,21 +429,21 @@ class NcclDeviceCommunicator(TcpCommunicator):
         return super()._plan_subgroup(subgroup)
 
     def _require_open(self) -> DeviceCollectives:
-        self._refuse_forked_child()
+        self._state.check_process()
         collectives = self._device_collectives
         if collectives is None:
-            raise self._refusal()
+            raise self._state.final_error()
         return collectives
 
     # Failing and closing.
 
     def _poll(self) -> None:
         if self._nccl_comm is not None:
-            self._nccl_comm.is_ready(Deadline(0, self._guard))
+            self._nccl_comm.is_ready(Deadline(0, self._state.check))
 
     def _explain_timeout(self, description: str, waited: float) -> DistributedError:
         error = super()._explain_timeout(description, waited)
-        if self in registry.at_risk:
+        if self._state in registry.at_risk:
             return type(error)(f"{error} {registry.ADVICE}", error.ranks)
         return error
 
@@ -437,13 +454,13 @@ class NcclDeviceCommunicator(TcpCommunicator):
             self._gpu_lock.acquire_for_teardown(stream.device.index, deadline.restart)
         stream.nccl_comm.finalize(deadline)
 
-    def _release(self, failed: bool) -> None:
+    def _release(self) -> None:
         # The sockets go first, as NCCL's abort and destroy may never return. This is the group's
         # own thread, and `close` waits for it only briefly.
-        super()._release(failed)
+        super()._release()
         collectives, self._device_collectives = self._device_collectives, None
         try:
-            if self._nccl_comm is not None and failed:
+            if self._nccl_comm is not None and self._state.error is not None:
                 self._nccl_comm.abort()
             elif self._nccl_comm is not None:
                 self._nccl_comm.destroy(Deadline(self.timeout.total_seconds()))

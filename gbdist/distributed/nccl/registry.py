@@ -5,7 +5,7 @@ import threading
 import weakref
 
 from gbdist._alerts import warn
-from gbdist.distributed.lifecycle import Lifecycle
+from gbdist.distributed.state import GroupState
 
 ADVICE = (
     "This process holds several NCCL communicators, and one has needs_sync=False. A kernel that "
@@ -16,9 +16,9 @@ ADVICE = (
 # Held from `warn_if_unsafe` to `register`, so that threads that start together see one another.
 LOCK = threading.RLock()
 # Each communicator's needs_sync. It serves only the warning; no group is looked up here.
-_needs_sync: weakref.WeakKeyDictionary[Lifecycle, bool] = weakref.WeakKeyDictionary()
+_needs_sync: weakref.WeakKeyDictionary[GroupState, bool] = weakref.WeakKeyDictionary()
 # Those that may deadlock, and so add ADVICE to their timeouts.
-at_risk: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
+at_risk: weakref.WeakSet[GroupState] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_needs_sync.clear)
 
 
@@ -28,14 +28,14 @@ def warn_if_unsafe(needs_sync: bool) -> None:
         warn(ADVICE, RuntimeWarning)
 
 
-def register(communicator: Lifecycle, needs_sync: bool) -> None:
+def register(group: GroupState, needs_sync: bool) -> None:
     if others := _conflicts(needs_sync):
-        at_risk.update([communicator, *others])
-    _needs_sync[communicator] = needs_sync
+        at_risk.update([group, *others])
+    _needs_sync[group] = needs_sync
 
 
-def _conflicts(needs_sync: bool) -> list[Lifecycle]:
+def _conflicts(needs_sync: bool) -> list[GroupState]:
     """The open communicators, if a new one with this flag could deadlock with them."""
     with LOCK:
-        others = {c: on for c, on in _needs_sync.items() if c._error is None and not c._closed}
+        others = {c: on for c, on in _needs_sync.items() if c.is_open}
     return [] if needs_sync and all(others.values()) else list(others)

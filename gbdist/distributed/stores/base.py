@@ -33,15 +33,15 @@ class Session(ABC):
             deadline.sleep(min(0.002 + deadline.elapsed() / 20, 0.1))
         return entries
 
-    def bequeath(self, key: str, value: bytes, deadline: Deadline) -> None:  # noqa: B027
-        """Have ``key`` set, if absent, should this process die; where the store can tell."""
+    def set_on_death(self, key: str, value: bytes, deadline: Deadline) -> None:  # noqa: B027
+        """Ask the store to set ``key``, if absent, when this process dies. Not all stores can."""
 
     def close(self) -> None:  # noqa: B027
-        """Disconnect, and cancel the bequest."""
+        """Disconnect, and cancel `set_on_death`."""
 
 
 class Store(ABC):
-    """A small key-value store that all ranks can reach. Safe to share between threads."""
+    """The base class of the key-value stores where ranks meet. Safe to share between threads."""
 
     timeout: timedelta = resolve_timeout("tcp", None)
     # Peers take their defaults from the store: its secret, and the interface that reaches it.
@@ -53,11 +53,11 @@ class Store(ABC):
     def _session(self) -> Session:
         """Return a new session, without blocking."""
 
-    def _held(self) -> AbstractContextManager[None]:
-        """Keep the store there for a group, which leaves this context when it ends."""
+    def _keep_alive(self) -> AbstractContextManager[None]:
+        """Keep the store running for a group, which stays in this context until it ends."""
         return nullcontext()
 
-    def _expect_successor(self) -> bool:
+    def _expect_new_server(self) -> bool:
         """Whether another server will replace one that has gone; new sessions wait for it."""
         return False
 
@@ -170,8 +170,8 @@ class _PrefixSession(Session):
     def watch(self, known: Entries, deadline: Deadline) -> Entries:
         return self._strip(self._inner.watch(self._add(known), deadline))
 
-    def bequeath(self, key: str, value: bytes, deadline: Deadline) -> None:
-        self._inner.bequeath(self._prefix + key, value, deadline)
+    def set_on_death(self, key: str, value: bytes, deadline: Deadline) -> None:
+        self._inner.set_on_death(self._prefix + key, value, deadline)
 
     def close(self) -> None:
         self._inner.close()

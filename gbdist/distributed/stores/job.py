@@ -28,7 +28,7 @@ class JobStore(TCPStore):
         self._serving = serve_on is not None
 
     @contextmanager
-    def _held(self) -> Iterator[None]:
+    def _keep_alive(self) -> Iterator[None]:
         if self._serve_on is None:
             yield
             return
@@ -47,7 +47,7 @@ class JobStore(TCPStore):
                 if not _holders[self.port]:
                     _servers.pop(self.port).close()
 
-    def _expect_successor(self) -> bool:
+    def _expect_new_server(self) -> bool:
         # A quick rank can reach the server of the previous group just before rank 0 closes it.
         self._was_reached = False
         return True

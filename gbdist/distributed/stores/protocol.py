@@ -19,7 +19,7 @@ class Command(IntEnum):
     UPDATE = 1
     READ = 2
     WATCH = 3
-    BEQUEATH = 4
+    SET_ON_DEATH = 4
     GOODBYE = 5
     REPLY = 6
 

@@ -9,12 +9,12 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gbdist.distributed.handshake import Gate
+from gbdist.distributed.handshake import Acceptor
 from gbdist.distributed.stores.base import Entries
 from gbdist.distributed.stores.protocol import Command, encode_frame, take_frame
 
-# The rank that hosts the store may leave the last barrier first. Closing gives clients in
-# mid-conversation this many seconds to read their release.
+# The rank that hosts the store may leave the last barrier first. So closing gives the clients
+# that are still active this many seconds to read that they were released.
 _LINGER = 3.0
 
 
@@ -24,7 +24,7 @@ class _Client:
     inbox: bytearray = field(default_factory=bytearray)
     outbox: bytearray = field(default_factory=bytearray)
     watching: Entries | None = None
-    bequest: Entries = field(default_factory=dict)
+    on_death: Entries = field(default_factory=dict)
 
 
 class StoreServer:
@@ -36,9 +36,9 @@ class StoreServer:
         self._clients: set[_Client] = set()
         self._watchers: defaultdict[str, set[_Client]] = defaultdict(set)
         self._selector = selectors.DefaultSelector()
-        self._gate = Gate(listener, secret, self._selector)
-        self._alarm, self._bell = socket.socketpair()
-        self._selector.register(self._alarm, selectors.EVENT_READ)
+        self._acceptor = Acceptor(listener, secret, self._selector)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="gbdist-store", daemon=True)
         self._thread.start()
@@ -46,44 +46,44 @@ class StoreServer:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        if os.getpid() == self._pid and self._bell.fileno() >= 0:
+        if os.getpid() == self._pid and self._wake_writer.fileno() >= 0:
             # Unlike close(), this wakes the thread even if a forked child holds a copy.
-            self._bell.shutdown(socket.SHUT_WR)
+            self._wake_writer.shutdown(socket.SHUT_WR)
             self._thread.join(_LINGER + 1)
-            self._bell.close()
+            self._wake_writer.close()
 
     def _serve(self) -> None:
         try:
             while self._step(None):
                 pass
-            self._selector.unregister(self._alarm)
+            self._selector.unregister(self._wake_reader)
             end = time.monotonic() + _LINGER
             while time.monotonic() < end and any(c.watching is None for c in self._clients):
                 self._step(0.05)
         finally:
-            self._gate.close()
+            self._acceptor.close()
             self._selector.close()
-            for sock in (self._listener, self._alarm, *(c.sock for c in self._clients)):
+            for sock in (self._listener, self._wake_reader, *(c.sock for c in self._clients)):
                 sock.close()
 
     def _step(self, timeout: float | None) -> bool:
         """Serve whatever is ready; return False once asked to close."""
         for key, _ in self._selector.select(timeout):
-            if key.fileobj is self._alarm:
+            if key.fileobj is self._wake_reader:
                 return False
-            if key.data is self._gate:
-                if handshake := self._gate.handle(key.fileobj):
+            if key.data is self._acceptor:
+                if handshake := self._acceptor.handle(key.fileobj):
                     client = _Client(handshake.sock)
                     self._clients.add(client)
                     self._selector.register(client.sock, selectors.EVENT_READ, client)
             elif key.data in self._clients:
                 try:
-                    self._converse(key.data)
+                    self._serve_client(key.data)
                 except (OSError, ValueError):
                     self._drop(key.data)
         return True
 
-    def _converse(self, client: _Client) -> None:
+    def _serve_client(self, client: _Client) -> None:
         if not client.outbox:
             try:
                 data = client.sock.recv(1 << 16)
@@ -96,7 +96,7 @@ class StoreServer:
         # A client that does not read its replies is not served, so they cannot pile up.
         while self._flush(client) and (frame := take_frame(client.inbox)):
             self._execute(client, *frame)
-        self._listen_to(client)
+        self._update_events(client)
 
     def _flush(self, client: _Client) -> bool:
         try:
@@ -110,7 +110,7 @@ class StoreServer:
             client.outbox.clear()  # It has gone, but its GOODBYE may still be unread.
         return True
 
-    def _listen_to(self, client: _Client) -> None:
+    def _update_events(self, client: _Client) -> None:
         events = selectors.EVENT_WRITE if client.outbox else selectors.EVENT_READ
         self._selector.modify(client.sock, events, client)
 
@@ -127,11 +127,11 @@ class StoreServer:
                 self._watchers[key].add(client)
         elif command in (Command.READ, Command.WATCH):
             self._reply(client, entries)
-        elif command is Command.BEQUEATH:
-            client.bequest = entries
+        elif command is Command.SET_ON_DEATH:
+            client.on_death = entries
             self._reply(client, {})
         elif command is Command.GOODBYE:
-            client.bequest = {}
+            client.on_death = {}
         else:
             raise ValueError("not a request")
 
@@ -151,7 +151,7 @@ class StoreServer:
             if client.watching is not None and self._differs(client.watching):
                 try:
                     self._reply(client, self._end_watch(client))
-                    self._listen_to(client)
+                    self._update_events(client)
                 except ValueError:
                     self._drop(client)
 
@@ -168,4 +168,4 @@ class StoreServer:
         self._clients.remove(client)
         self._selector.unregister(client.sock)
         client.sock.close()
-        self._update({k: value for k, value in client.bequest.items() if k not in self._values})
+        self._update({k: value for k, value in client.on_death.items() if k not in self._values})

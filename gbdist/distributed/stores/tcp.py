@@ -109,8 +109,8 @@ class _TcpSession(Session):
     def watch(self, known: Entries, deadline: Deadline) -> Entries:
         return self._request(Command.WATCH, known, deadline)
 
-    def bequeath(self, key: str, value: bytes, deadline: Deadline) -> None:
-        self._request(Command.BEQUEATH, {key: value}, deadline)
+    def set_on_death(self, key: str, value: bytes, deadline: Deadline) -> None:
+        self._request(Command.SET_ON_DEATH, {key: value}, deadline)
 
     def close(self) -> None:
         if self._sock is not None:

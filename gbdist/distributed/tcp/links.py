@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from gbdist.distributed.errors import DistributedError, name_rank
-from gbdist.distributed.handshake import Gate, Handshake
+from gbdist.distributed.handshake import Acceptor, Handshake
 from gbdist.distributed.network import dial, format_address
 from gbdist.distributed.timeouts import SLICE, Deadline, Expired
 
@@ -53,7 +53,7 @@ def connect(
     by_claim = {2 * peer.rank + channel: peer for peer in peers for channel in (_DATA, _CONTROL)}
     ready: dict[int, socket.socket] = {}
     selector = on_failure.enter_context(selectors.DefaultSelector())
-    gate = on_failure.enter_context(closing(Gate(listener, secret, selector)))
+    acceptor = on_failure.enter_context(closing(Acceptor(listener, secret, selector)))
     try:
         for claim, peer in by_claim.items():
             if peer.rank < rank:
@@ -66,7 +66,7 @@ def connect(
         while len(ready) < len(by_claim):
             deadline.check()
             for key, _ in selector.select(SLICE):
-                if key.data is not gate:
+                if key.data is not acceptor:
                     claim, handshake = key.data
                     try:
                         if handshake.advance():
@@ -74,16 +74,16 @@ def connect(
                             ready[claim] = handshake.sock
                     except OSError as error:
                         raise _unreachable(rank, by_claim[claim], error) from None
-                elif guest := gate.handle(key.fileobj):
-                    if guest.claim in by_claim and guest.claim not in ready:
-                        ready[guest.claim] = on_failure.enter_context(guest.sock)
+                elif accepted := acceptor.handle(key.fileobj):
+                    if accepted.claim in by_claim and accepted.claim not in ready:
+                        ready[accepted.claim] = on_failure.enter_context(accepted.sock)
                     else:
-                        guest.sock.close()
+                        accepted.sock.close()
     except Expired:
         absent = {peer.rank: peer for claim, peer in by_claim.items() if claim not in ready}
         listed = (f"{p} at {format_address(p.address, p.port)}" for p in absent.values())
         raise Expired(f"rank {rank} has no connection to {', '.join(listed)}") from None
-    gate.close()
+    acceptor.close()
     selector.close()
     return {p.rank: Link(p, ready[2 * p.rank + _DATA], ready[2 * p.rank + _CONTROL]) for p in peers}
 

@@ -19,7 +19,7 @@ from gbdist import gpu
 from gbdist._alerts import redirect_warnings
 from gbdist.data.shard import Part
 from gbdist.distributed import DistributedError, MemoryStore, TCPStore
-from gbdist.distributed.membership import resolve_membership
+from gbdist.distributed.config import resolve_config
 from gbdist.distributed.network import LOOPBACK, Network, split_address
 from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.cores import CpuLimits
@@ -71,7 +71,7 @@ class _Session:
         self.messages: list[Message] = []
         self.worker: Worker | None = None
         self.is_over = False
-        network = resolve_membership("tcp", 0, 1, MemoryStore(), None).network
+        network = resolve_config("tcp", 0, 1, MemoryStore(), None).network
         self.bind, self.advertise = choose_addresses(dask_worker, network)
         self.store = _serve(self.bind, network, spec.token) if spec.serves_store else None
 

@@ -1,4 +1,4 @@
-"""A group's messages over MPI: data, and the one notice with which each rank leaves."""
+"""Moves a group's bytes over MPI: data, and the one control message with which a rank leaves."""
 
 import threading
 import time
@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from gbdist.distributed.collectives import PIECE, Block, neighbours
+from gbdist.distributed.host.collectives import PIECE, Block, neighbours
+from gbdist.distributed.host.messages import MAX_MESSAGE, Message, encode_message, take_message
 from gbdist.distributed.mpi.world import WORLD, Address
-from gbdist.distributed.notices import MAX_NOTICE, Notice, encode_notice, take_notice
 from gbdist.distributed.timeouts import SLICE, Deadline, Expired
 
 # MPI moves data only while it is being called, so a wait starts by calling without a pause.
@@ -17,20 +17,20 @@ _LONGEST_PAUSE = 5e-4
 _LINGER = 0.5
 
 
-class MpiWire:
-    """The `collectives.Wire` of an MPI group. Long waits call ``watch``, which may raise."""
+class MpiTransport:
+    """The `collectives.Transport` of an MPI group. Long waits call ``watch``, which may raise."""
 
     def __init__(self, rank: int, members: list[Address], watch: Callable[[], None]) -> None:
         self.members = members
         self.awaited: int | None = None
         self._tag = members[rank].tag
         self._watch = watch
-        self._inboxes = {peer: bytearray(MAX_NOTICE) for peer in neighbours(rank, len(members))}
+        self._inboxes = {peer: bytearray(MAX_MESSAGE) for peer in neighbours(rank, len(members))}
         self._expected = {
             peer: WORLD.comm.Irecv(inbox, members[peer].process, self._tag + 1)
             for peer, inbox in self._inboxes.items()
         }
-        self._hearing = threading.Lock()
+        self._inbox_lock = threading.Lock()
 
     def name(self, rank: int) -> str:
         return f"rank {rank}"
@@ -59,16 +59,16 @@ class MpiWire:
             WORLD.keep(sends + receives)
             raise
 
-    def notices(self) -> list[tuple[int, Notice | None]]:
-        """Return the notices that have come since the last call, with their senders."""
-        with self._hearing:
+    def new_messages(self) -> list[tuple[int, Message | None]]:
+        """Return the control messages that have come since the last call, with their senders."""
+        with self._inbox_lock:
             senders = [
                 peer for peer, request in self._expected.items() if request and request.Test()
             ]
-        return [(peer, take_notice(bytearray(self._inboxes[peer]))) for peer in senders]
+        return [(peer, take_message(bytearray(self._inboxes[peer]))) for peer in senders]
 
-    def leave(self, notice: Notice) -> None:
-        frame = encode_notice(notice)
+    def leave(self, message: Message) -> None:
+        frame = encode_message(message)
         peers = [self.members[peer] for peer in self._expected]
         sends = [WORLD.comm.Isend(frame, peer.process, peer.tag + 1) for peer in peers]
         with suppress(Expired):

@@ -1,4 +1,4 @@
-"""Collectives on host arrays, over any wire that links rank r to r ± 1, r ± 2, r ± 4, ...
+"""Collectives on host arrays, over a transport that links rank r to r ± 1, r ± 2, r ± 4, ...
 
 Small buffers take the ceil(log2 n) rounds of Bruck's all-gather. Large ones go round the ring,
 straight from and into the caller's memory, each rank sending 2 (n - 1) / n of the buffer for
@@ -13,13 +13,14 @@ import functools
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from gbdist.distributed.buffers import REDUCTIONS, abbreviate, as_bytes, split_points
 from gbdist.distributed.errors import DistributedError, disagreement
+from gbdist.distributed.state import GroupState
 from gbdist.distributed.timeouts import Deadline
 
 # Bytes received between reductions: few enough to still be in the cache.
@@ -35,7 +36,7 @@ _LENGTH = struct.Struct("!I")
 Block = bytes | memoryview
 
 
-class Wire(Protocol):
+class Transport(Protocol):
     """Ordered links to a rank's `neighbours`."""
 
     def name(self, rank: int) -> str:
@@ -104,12 +105,13 @@ def _label(call: str) -> bytes:
 class Collectives:
     """One rank's side of each algorithm. Arrays are contiguous; ``call`` is a description."""
 
-    def __init__(self, rank: int, size: int, wire: Wire, sequence: Callable[[], int]) -> None:
+    def __init__(self, state: GroupState, transport: Transport) -> None:
+        rank, size = state.rank, state.world_size
         self.bytes_sent = 0
         self._rank = rank
         self._size = size
-        self._wire = wire
-        self._sequence = sequence
+        self._transport = transport
+        self._state = state
         self._small = _SMALL_TOTAL // max(size - 1, 1)
         # For each round: whom to send to, whom to hear from, and how many ranks' blocks.
         self._rounds = [
@@ -184,7 +186,7 @@ class Collectives:
             outgoing: list[Block] = [piece] if self._rank == root else received
             incoming = iter([] if self._rank == root else [piece])
             self.bytes_sent += sum(map(len, outgoing))
-            self._wire.transfer(self._downstream, outgoing, self._upstream, incoming, deadline)
+            self._transport.transfer(self._downstream, outgoing, self._upstream, incoming, deadline)
             received = [] if self._downstream == root else [piece]
 
     def _unpack(self, block: Block, dtype: np.dtype) -> np.ndarray:
@@ -259,12 +261,12 @@ class Collectives:
         incoming: Iterator[memoryview],
         deadline: Deadline,
     ) -> None:
-        header = _HEADER.pack(self._sequence(), _label(call), len(body))
+        header = _HEADER.pack(self._state.sequence, _label(call), len(body))
         self.bytes_sent += _HEADER.size + len(body)
         try:
-            self._wire.transfer(target, [header, body], source, incoming, deadline)
+            self._transport.transfer(target, [header, body], source, incoming, deadline)
         except ValueError as error:
-            raise _malformed(self._wire.name(source), source, error) from None
+            raise _malformed(self._transport.name(source), source, error) from None
 
     def _read_blocks(
         self, call: str, source: int, count: int, blocks: list[Block]
@@ -280,11 +282,12 @@ class Collectives:
     def _check_header(self, call: str, source: int, least: int, most: int) -> int:
         """Return the size of the body that follows."""
         sequence, label, size = _HEADER.unpack(self._header)
-        if sequence != self._sequence() or label != _label(call):
+        if sequence != self._state.sequence or label != _label(call):
             theirs = label.decode(errors="replace").rstrip()
+            ours = self._state.sequence
             raise disagreement(
-                f"{self._wire.name(self._rank)} called {call} as number {self._sequence()}",
-                f"{self._wire.name(source)} called {theirs} as number {sequence}",
+                f"{self._transport.name(self._rank)} called {call} as number {ours}",
+                f"{self._transport.name(source)} called {theirs} as number {sequence}",
                 [self._rank, source],
             )
         if not least <= size <= most:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gbdist.distributed import collectives
+from gbdist.distributed.host import collectives
 from tests.ranks import run_ranks
 
 
@@ -16,7 +16,7 @@ def test_random_calls_through_tiny_socket_buffers(size, monkeypatch):
     monkeypatch.setattr(collectives, "_SMALL_TOTAL", 8192)
 
     def check(comm):
-        for link in comm._links.values():
+        for link in comm._channel._links.values():
             link.data.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         random = np.random.default_rng(size)
         for _ in range(6):

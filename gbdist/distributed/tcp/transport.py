@@ -1,4 +1,4 @@
-"""Moves bytes over the data links, sending and receiving at once so that no ring jams."""
+"""Moves bytes over the data links. Sending and receiving at once keeps a ring from deadlock."""
 
 import socket
 from collections.abc import Iterator
@@ -6,18 +6,18 @@ from contextlib import suppress
 from typing import NoReturn
 
 from gbdist.distributed._pulse import Waiter
-from gbdist.distributed.collectives import Block
 from gbdist.distributed.errors import DistributedError
+from gbdist.distributed.host.collectives import Block
 from gbdist.distributed.tcp.links import Link
 from gbdist.distributed.timeouts import SLICE, Deadline, Expired
 
 # Seconds to wait, when a data link breaks, for the control links to tell why.
-_VERDICT_SECONDS = 2.0
+_ROOT_CAUSE_SECONDS = 2.0
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 
 
-class TcpWire:
-    """The `collectives.Wire` of a TCP group."""
+class TcpTransport:
+    """The `collectives.Transport` of a TCP group."""
 
     def __init__(self, name: str, links: dict[int, Link]) -> None:
         self._name = name
@@ -60,7 +60,7 @@ class TcpWire:
         to_read = -1 if inlet is None else inlet.data.fileno()
         while not self._waiter.wait(to_write, to_read, SLICE):
             deadline.check()
-        if deadline.remaining() < 0:  # A trickle must not outlast the deadline either.
+        if deadline.remaining() < 0:  # Data that keeps trickling in must not extend it.
             deadline.check()
 
 
@@ -81,11 +81,11 @@ def _send(link: Link, blocks: list[Block], deadline: Deadline) -> list[Block]:
 
 def _broken(link: Link, why: str | None, deadline: Deadline) -> NoReturn:
     # The peer may only have hung up because of another rank's failure.
-    await_verdict(deadline)
+    await_root_cause(deadline)
     raise DistributedError(f"Lost the connection to {link.peer}: {why}.", [link.peer.rank])
 
 
-def await_verdict(deadline: Deadline) -> None:
-    """Give the deadline's guards a moment to raise the cause of a symptom."""
+def await_root_cause(deadline: Deadline) -> None:
+    """Wait briefly for news of the failure behind an error. The deadline's guards raise it."""
     with suppress(Expired):
-        Deadline(_VERDICT_SECONDS, *deadline.guards).sleep(_VERDICT_SECONDS)
+        Deadline(_ROOT_CAUSE_SECONDS, *deadline.guards).sleep(_ROOT_CAUSE_SECONDS)

@@ -6,17 +6,16 @@ from datetime import timedelta
 from typing import Any, Self
 
 from gbdist.distributed.buffers import abbreviate
+from gbdist.distributed.config import as_integer
 from gbdist.distributed.errors import describe_exception
-from gbdist.distributed.lifecycle import Lifecycle
-from gbdist.distributed.membership import as_integer
 
 
 @dataclass
 class Subgroup:
     """One rank's call of ``split`` or ``new_group``.
 
-    As a context manager it disposes of a child that an error or a cancellation keeps from
-    reaching the caller, even one that was finished at that very moment.
+    As a context manager it aborts and closes the child if the call ends in an error or is
+    cancelled, even if the child had just formed.
     """
 
     kind: str
@@ -24,7 +23,7 @@ class Subgroup:
     key: int
     timeout: timedelta
     members: list[int] | None = None
-    child: Lifecycle | None = None
+    child: Any = None  # The new communicator, as soon as it exists.
 
     def terms(self) -> dict[str, Any]:
         members = abbreviate(str(self.members), 200)
@@ -35,16 +34,16 @@ class Subgroup:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and self.child is not None:
-            self.child._abort(describe_exception(error))
-            self.child._close()
+            self.child.abort(describe_exception(error))
+            self.child.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and self.child is not None:
-            self.child._abort(describe_exception(error))
-            await self.child._close_async()
+            self.child.abort(describe_exception(error))
+            await self.child.close_async()
 
 
 def check_members(ranks: Iterable[int], world_size: int) -> list[int]:

@@ -25,8 +25,8 @@ DEFAULT_HEARTBEAT_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
-class Membership:
-    """All that a rank needs to join a group."""
+class GroupConfig:
+    """Everything that a rank needs to join a group."""
 
     rank: int
     world_size: int
@@ -69,7 +69,7 @@ def as_integer(value: object, name: str) -> int:
     return int(value)
 
 
-def resolve_membership(
+def resolve_config(
     backend: str,
     rank: int | None,
     world_size: int | None,
@@ -81,7 +81,7 @@ def resolve_membership(
     advertise_address: str | None = None,
     port_range: tuple[int, int] | None = None,
     heartbeat_timeout: Timeout = None,
-) -> Membership:
+) -> GroupConfig:
     limit = resolve_timeout(backend, timeout)
     store = None if store is None else as_store(store)
     job = read_job()
@@ -120,7 +120,7 @@ def resolve_membership(
     single_host = job.single_host if store is None or job.single_host else None
     if store is None:
         store = _job_store(job, rank, network, limit)
-    return Membership(rank, world_size, limit, store, network, job.local_rank, single_host)
+    return GroupConfig(rank, world_size, limit, store, network, job.local_rank, single_host)
 
 
 def _job_store(job: JobInfo, rank: int, network: Network, timeout: timedelta) -> Store:

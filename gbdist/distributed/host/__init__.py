@@ -1,0 +1,1 @@
+"""What the TCP and MPI channels share: their interface, algorithms and control messages."""
