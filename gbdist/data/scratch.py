@@ -17,6 +17,8 @@ _DRAIN_BYTES = 32 << 20
 class _Memory(mmap.mmap):
     """The base of a scratch matrix. A view's base is the matrix, so a view is never freed."""
 
+    is_drained = False
+
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, order: Literal["C", "F"]) -> np.ndarray:
     size = max(1, shape[0] * shape[1] * dtype.itemsize)
@@ -47,6 +49,9 @@ def drain(matrix: Any) -> Iterator[Any]:
     if not is_scratch(matrix) or matrix.size == 0:
         yield matrix
         return
+    if matrix.base.is_drained:  # Freed rows would read as zeros.
+        raise RuntimeError("These rows have been used and freed. A fit can't take them again.")
+    matrix.base.is_drained = True
     step = max(_DRAIN_BYTES // matrix[0].nbytes, 1)
     for start in range(0, len(matrix), step):
         yield matrix[start : start + step]

@@ -17,6 +17,13 @@ def test_rows_are_freed_only_behind_their_reader(monkeypatch, shape, order):
     assert stop == 0 or not matrix.all()
 
 
+def test_freed_rows_are_never_given_out_again():
+    matrix = scratch.copy(np.ones((10_000, 4)))
+    list(scratch.drain(matrix))
+    with pytest.raises(RuntimeError, match="used and freed"):
+        list(scratch.drain(matrix))
+
+
 def test_views_and_other_matrices_are_left_alone():
     plain = np.ones((10_000, 4))
     for matrix in (plain, scratch.copy(plain)[:], scratch.copy(plain)[100:]):
