@@ -307,7 +307,7 @@ class Backend(Protocol):
     def replay(self, forest: Forest, data: BinnedData, scores: Floats) -> None:
         """Add the binned rows' leaf values to their (outputs, rows) scores, in place.
 
-        The forest's features are columns of `data.bins`, and its thresholds are their edges.
+        The forest's features are columns of `data.bins`, and its thresholds are bin numbers.
         """
 
     def trainer(

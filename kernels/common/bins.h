@@ -18,11 +18,9 @@ GBDIST_INLINE i32 find_bin(const Column& column, const double* edges, double val
   return first;
 }
 
-// A value in the bin. A split at one of the column's edges sends it the way of all the bin's
-// values.
-GBDIST_INLINE double bin_value(const Column& column, const double* edges, i32 bin) {
-  if (bin == column.n_bins) return not_a_number();
-  return column.categorical ? bin : edges[column.offset + bin];
+// What a replayed tree takes for a row's value: the number of its bin, or NaN if it is missing.
+GBDIST_INLINE float bin_value(const Column& column, i32 bin) {
+  return bin == column.n_bins ? static_cast<float>(not_a_number()) : static_cast<float>(bin);
 }
 
 // The bin, within its column, of one cell of a sparse row. [begin, end) are the row's stored

@@ -51,7 +51,7 @@ def bin_in_batches(backend, setup):
     return backend.bin(batches, setup.bins, MatrixSize.of(setup.matrix))
 
 
-def stumps(bins, n_outputs):
+def stumps(bins, n_outputs, *, on_bins):
     """Random splits, three for each column: on an edge, or on a set of categories."""
     random = np.random.default_rng(0)
     columns = np.tile(np.arange(len(bins.columns)), 3 * n_outputs)
@@ -61,7 +61,8 @@ def stumps(bins, n_outputs):
     nodes["value"] = random.standard_normal(nodes.shape)
     roots = nodes[:, 0]
     roots["feature"], roots["left"] = columns, 1
-    roots["threshold"] = bins.edges[records["offset"] + random.integers(records["n_bins"])]
+    last_bins = random.integers(records["n_bins"])
+    roots["threshold"] = last_bins if on_bins else bins.edges[records["offset"] + last_bins]
     roots["missing_left"] = random.integers(2, size=len(roots))
     roots["category_count"] = records["n_bins"] * records["categorical"]
     starts = np.arange(0, nodes.size + 1, 3)
@@ -86,11 +87,11 @@ def test_batches_give_the_trees_of_the_whole_to_any_number_of_trainers(backend, 
 @pytest.mark.parametrize(("n_columns", "max_bin"), [(6, 32), (6, 700), (70, 8)])
 def test_replay_on_bins_equals_prediction_on_raw_rows(backend, n_columns, max_bin, sparse):
     setup = with_an_extra_column(n_columns=n_columns, max_bin=max_bin)
-    forest, X = stumps(setup.bins, 2), np.column_stack([setup.matrix, setup.extra_bins.T])
+    X = np.column_stack([setup.matrix, setup.extra_bins.T])
     setup = replace(setup, matrix=csr_array(setup.matrix)) if sparse else setup
     scores = np.random.default_rng(1).standard_normal((2, N_ROWS))
-    expected = ReferenceBackend().predict(forest, X, scores)
-    backend.replay(forest, bin_in_batches(backend, setup), scores)
+    expected = ReferenceBackend().predict(stumps(setup.bins, 2, on_bins=False), X, scores)
+    backend.replay(stumps(setup.bins, 2, on_bins=True), bin_in_batches(backend, setup), scores)
     np.testing.assert_array_equal(scores, expected)
 
 

@@ -226,9 +226,8 @@ class ReferenceBackend:
         return BinnedData(bins, size, np.hstack(parts))
 
     def replay(self, forest, data, scores):
-        columns, bins = data.bins.columns, data.storage.T
-        values = np.where(columns["categorical"], bins, data.bins.edges[columns["offset"] + bins])
-        _add_trees(forest, np.where(bins == columns["n_bins"], np.nan, values), scores)
+        bins = data.storage.T
+        _add_trees(forest, np.where(bins == data.bins.columns["n_bins"], np.nan, bins), scores)
 
     def to_host(self, matrix):
         return matrix

@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array
 
 from gbdist.backends.cpu import forest as host_forest
 from gbdist.backends.cpu.matrix import native_matrix
 from gbdist.backends.protocol import Batch, BinnedData, Bins
-from gbdist.data.matrix import MatrixSize
+from gbdist.data.matrix import HostMatrix, MatrixSize
 from gbdist.model.forest import Forest
 from gbdist.numerics import Floats
 from gbdist.numerics.extension import as_bytes, native
@@ -44,35 +43,34 @@ def bin_batches(
 
 
 def replay(pool: Any, n_threads: int, forest: Forest, data: BinnedData, scores: Floats) -> None:
-    """Turn bins back into values, some rows at a time, and give those to the usual predictors."""
-    size = data.size
-    if not size.is_sparse:
-        forest, used = _without_unused_columns(forest)
-        size = MatrixSize(size.n_rows, len(used))
+    """Read back the columns that the forest uses, some rows at a time, for the usual predictors."""
+    nodes, size, read = forest.nodes.copy(), data.size, _read_sparse
+    splits = nodes["left"] >= 0
+    columns = nodes["feature"][splits]
+    used = np.union1d(columns, [0]).astype(np.int32)  # A matrix needs at least one column.
+    nodes["feature"][splits] = np.searchsorted(used, columns)
+    if size.is_sparse:  # A cell that is not stored reads as 0, so bins count from the zero bin.
+        nodes["threshold"][splits] -= data.bins.columns["zero_bin"][columns]
+    else:
+        size, read = MatrixSize(size.n_rows, len(used)), _read_dense
+    forest = replace(forest, nodes=nodes)
     step = max(size.rows_holding(_REPLAY_CELLS), _REPLAY_ROWS_PER_THREAD * n_threads)
     for begin in range(0, size.n_rows, step):
         end = min(begin + step, size.n_rows)
-        if size.is_sparse:
-            values = _read_sparse(pool, data, begin, end)
-        else:
-            values = np.empty((end - begin, len(used)), order="F")
-            data.storage.read_dense(pool, used, begin, end, values.T)
+        values = read(pool, data.storage, used, begin, end)
         scores[:, begin:end] = host_forest.predict(pool, forest, values, scores[:, begin:end])
 
 
-def _without_unused_columns(forest: Forest) -> tuple[Forest, NDArray[np.int32]]:
-    """The forest renumbered for a matrix of only the columns that it reads, and those columns."""
-    nodes = forest.nodes.copy()
-    is_split = nodes["left"] >= 0
-    used = np.union1d(nodes["feature"][is_split], [0]).astype(np.int32)
-    nodes["feature"][is_split] = np.searchsorted(used, nodes["feature"][is_split])
-    return replace(forest, nodes=nodes), used
+def _read_dense(pool: Any, storage: Any, columns: np.ndarray, begin: int, end: int) -> HostMatrix:
+    values = np.empty((len(columns), end - begin), np.float32)
+    storage.read_dense(pool, columns, begin, end, values)
+    return values.T
 
 
-def _read_sparse(pool: Any, data: BinnedData, begin: int, end: int) -> csr_array:
-    starts = np.empty(end - begin + 1, np.int64)
-    data.storage.row_starts(begin, starts)
-    starts -= starts[0]
-    values, columns = np.empty(starts[-1]), np.empty(starts[-1], np.int32)
-    data.storage.read_sparse(pool, begin, end, values, columns)
-    return csr_array((values, columns, starts), (end - begin, len(data.bins.columns)))
+def _read_sparse(pool: Any, storage: Any, columns: np.ndarray, begin: int, end: int) -> HostMatrix:
+    starts = np.zeros(len(columns) + 1, np.int64)
+    storage.count_cells(columns, begin, end, starts[1:])
+    starts = np.cumsum(starts)
+    values, rows = np.empty(starts[-1], np.float32), np.empty(starts[-1], np.int32)
+    storage.read_sparse(pool, columns, begin, starts, values, rows)
+    return csc_array((values, rows, starts), (end - begin, len(columns))).tocsr()

@@ -40,8 +40,8 @@ def predict(stream: Stream, forest: Forest, matrix: Matrix, margins: Floats | No
 def replay(stream: Stream, forest: Forest, data: BinnedData, scores: Floats) -> None:
     kernel = stream.device.load_module("predict").kernel("replay_trees")
     trees = upload_forest(UploadBuffer(stream), forest)
-    columns, edges = map(stream.to_device, (data.bins.columns, data.bins.edges))
-    values = Argument.of(BIN_VALUES, rows=data.storage.record, columns=columns, edges=edges)
+    columns = stream.to_device(data.bins.columns)
+    values = Argument.of(BIN_VALUES, rows=data.storage.record, columns=columns)
     step = max(CHUNK_BYTES // (8 * forest.n_outputs), 1)
     for first in range(0, data.size.n_rows, step):
         part = scores[:, first : first + step]

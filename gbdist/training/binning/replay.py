@@ -5,14 +5,13 @@ start's may be, can split inside a bin, so they are scored on the raw rows durin
 """
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack, issparse
 
 from gbdist.backends.protocol import Backend, Batch, BinnedData, Bins
 from gbdist.data.matrix import MatrixSize, split_rows
 from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
-from gbdist.numerics import Floats
+from gbdist.numerics import Floats, Integers
 from gbdist.training.binning.columns import Columns
 from gbdist.training.tree.forest_builder import category_sets, with_sets
 
@@ -69,8 +68,9 @@ def _divide(forest: Forest, columns: Columns) -> tuple[Forest, Forest]:
     """The rounds up to the last that needs raw rows, and the later ones as trees on the bins."""
     nodes, sets = forest.nodes.copy(), category_sets(forest)
     numeric = np.flatnonzero((nodes["left"] >= 0) & (nodes["category_count"] == 0))
-    on_edges = _are_edges(nodes["feature"][numeric], nodes["threshold"][numeric], columns.bins)
-    last_raw = numeric[~on_edges].max(initial=-1)
+    bins = _bins_ending_at(nodes["feature"][numeric], nodes["threshold"][numeric], columns.bins)
+    nodes["threshold"][numeric] = bins
+    last_raw = numeric[bins < 0].max(initial=-1)
     # A feature with too many levels for a bin each is split in the columns of its level groups.
     splits = np.flatnonzero(nodes["category_count"])
     n_bins = columns.bins.columns["n_bins"][nodes["feature"][splits]]
@@ -89,12 +89,14 @@ def _divide(forest: Forest, columns: Columns) -> tuple[Forest, Forest]:
     return forest.rounds(0, n_raw), on_bins.rounds(n_raw, forest.n_rounds)
 
 
-def _are_edges(columns: np.ndarray, thresholds: Floats, bins: Bins) -> NDArray[np.bool_]:
-    """Whether each threshold is an edge of its column, by bisecting all the columns at once."""
-    low = bins.columns["offset"][columns].astype(np.int64)
-    high = low + bins.columns["n_bins"][columns] - 1
+def _bins_ending_at(columns: np.ndarray, thresholds: Floats, bins: Bins) -> Integers:
+    """The bin of each column whose upper edge is the threshold, or -1. It bisects all at once."""
+    records = bins.columns[columns]
+    low = records["offset"].astype(np.int64)
+    high = low + records["n_bins"] - 1
     while (low < high).any():
         middle = (low + high) // 2
         is_above = bins.edges[middle] < thresholds
         low, high = np.where(is_above, middle + 1, low), np.where(is_above, high, middle)
-    return (bins.edges[low] == thresholds) & (bins.columns["categorical"][columns] == 0)
+    is_edge = (bins.edges[low] == thresholds) & (records["categorical"] == 0)
+    return np.where(is_edge, low - records["offset"], -1)

@@ -79,22 +79,23 @@ void bind_binning(nb::module_& module) {
              i64 begin, i64 end) { self.append(pool, batch.view, extra_bins.data(), begin, end); },
           WithoutGil())
       .def("finish", &BinnedMatrix::finish, WithoutGil())
-      .def("row_starts",
-           [](const BinnedMatrix& self, i64 begin, Output<i64> starts) {
-             std::copy_n(&self.row_starts[begin], starts.size(), starts.data());
-           })
       .def(
           "read_dense",
           [](const BinnedMatrix& self, ThreadPool& pool, Input<i32> chosen, i64 begin, i64 end,
-             Output<double> values) {
+             Output<float> values) {
             self.read_dense(pool, chosen.data(), chosen.size(), begin, end, values.data());
           },
           WithoutGil())
+      .def("count_cells",
+           [](const BinnedMatrix& self, Input<i32> chosen, i64 begin, i64 end, Output<i64> counts) {
+             self.count_cells(chosen.data(), chosen.size(), begin, end, counts.data());
+           })
       .def(
           "read_sparse",
-          [](const BinnedMatrix& self, ThreadPool& pool, i64 begin, i64 end, Output<double> values,
-             Output<i32> columns) {
-            self.read_sparse(pool, begin, end, values.data(), columns.data());
+          [](const BinnedMatrix& self, ThreadPool& pool, Input<i32> chosen, i64 begin,
+             Input<i64> starts, Output<float> values, Output<i32> rows) {
+            self.read_sparse(pool, chosen.data(), chosen.size(), begin, starts.data(),
+                             values.data(), rows.data());
           },
           WithoutGil());
 }

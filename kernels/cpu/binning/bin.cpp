@@ -192,31 +192,46 @@ void BinnedMatrix::finish(ThreadPool& pool) {
 }
 
 void BinnedMatrix::read_dense(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin, i64 end,
-                              double* values) const {
+                              float* values) const {
   pool.for_ranges(end - begin, kTileRows, [&](i64 first, i64 last, int) {
     for (i32 k = 0; k < n_chosen; ++k) {
-      const auto [cells, stride] = dense_column(chosen[k]);
-      const Column column = edge_columns_[chosen[k]];
-      for (i64 i = first; i < last; ++i) {
-        const u8* cell = cells + (begin + i) * stride;
-        const i32 bin = wide_bins ? *reinterpret_cast<const u16*>(cell) : *cell;
-        values[k * (end - begin) + i] = bin_value(column, edges_, bin);
-      }
+      const DenseColumn source = dense_column(chosen[k]);
+      const Column column = columns[chosen[k]];
+      float* __restrict out = values + k * (end - begin);
+      const auto read = [=](const auto* bins) {
+        const i64 stride = source.stride / sizeof(*bins);
+        for (i64 i = first; i < last; ++i) out[i] = bin_value(column, bins[(begin + i) * stride]);
+      };
+      vectorised([&] {
+        wide_bins ? read(reinterpret_cast<const u16*>(source.cells)) : read(source.cells);
+      });
     }
   });
 }
 
-void BinnedMatrix::read_sparse(ThreadPool& pool, i64 begin, i64 end, double* values,
-                               i32* cell_columns) const {
-  const u32* positions = &row_positions[row_starts[begin]];
-  pool.for_ranges(row_starts[end] - row_starts[begin], 1 << 14, [&](i64 first, i64 last, int) {
-    for (i64 cell = first; cell < last; ++cell) {
-      i32 c = 0;  // The last column that starts at or before the position.
-      for (i32 length = n_columns; length > 1; length -= length / 2) {
-        c += offset(c + length / 2) <= positions[cell] ? length / 2 : 0;
+// The column's first stored cell that is in this row or a later one.
+i64 BinnedMatrix::first_cell(i32 column, i64 row) const {
+  const u32* rows = column_rows.data();
+  return std::lower_bound(rows + column_starts[column], rows + column_starts[column + 1], row) -
+         rows;
+}
+
+void BinnedMatrix::count_cells(const i32* chosen, i32 n_chosen, i64 begin, i64 end,
+                               i64* counts) const {
+  for (i32 k = 0; k < n_chosen; ++k) {
+    counts[k] = first_cell(chosen[k], end) - first_cell(chosen[k], begin);
+  }
+}
+
+void BinnedMatrix::read_sparse(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin,
+                               const i64* starts, float* values, i32* rows) const {
+  pool.for_ranges(n_chosen, 16, [&](i64 first, i64 last, int) {
+    for (i64 k = first; k < last; ++k) {
+      const Column column = columns[chosen[k]];
+      for (i64 i = starts[k], cell = first_cell(chosen[k], begin); i < starts[k + 1]; ++i, ++cell) {
+        values[i] = bin_value(column, column_bins[cell]) - column.zero_bin;
+        rows[i] = column_rows[cell] - begin;
       }
-      cell_columns[cell] = c;
-      values[cell] = bin_value(edge_columns_[c], edges_, positions[cell] - offset(c));
     }
   });
 }

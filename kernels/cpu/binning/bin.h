@@ -44,11 +44,13 @@ class BinnedMatrix {
   // Call once, after the last row. The matrix never changes again.
   void finish(ThreadPool& pool);
 
-  // These two write the `bin_value` of the rows [begin, end). A dense matrix gives the chosen
-  // columns, as [column][row]; a sparse one gives its stored cells and their columns.
+  // These read back the `bin_value` of the rows [begin, end) in some columns, column after column.
+  // A sparse matrix gives its stored cells, less `zero_bin`; `count_cells` says how many they are.
   void read_dense(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin, i64 end,
-                  double* values) const;
-  void read_sparse(ThreadPool& pool, i64 begin, i64 end, double* values, i32* cell_columns) const;
+                  float* values) const;
+  void count_cells(const i32* chosen, i32 n_chosen, i64 begin, i64 end, i64* counts) const;
+  void read_sparse(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin, const i64* starts,
+                   float* values, i32* rows) const;
 
   DenseColumn dense_column(i32 column) const;
   i32 block_of(i32 column) const { return sparse ? 0 : column / kBlockColumns; }
@@ -78,6 +80,7 @@ class BinnedMatrix {
   void bin_sparse(ThreadPool& pool, const SparseMatrix<T>& raw, const u8* extra_bins, i64 begin,
                   i64 end);
 
+  i64 first_cell(i32 column, i64 row) const;
   i64 bin_bytes() const { return wide_bins ? 2 : 1; }
 
   const Column* edge_columns_;  // As they were given, with offsets into `edges_`.

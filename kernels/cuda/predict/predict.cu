@@ -10,12 +10,11 @@ using namespace gbdist;
 struct BinValues {
   BinnedRows rows;
   const Column* columns;
-  const double* edges;
   i64 first_row;
   i64 n_rows;
 
   GBDIST_INLINE double at(i64 row, i32 column) const {
-    return bin_value(columns[column], edges, rows.bin(first_row + row, column, columns));
+    return bin_value(columns[column], rows.bin(first_row + row, column, columns));
   }
 };
 
