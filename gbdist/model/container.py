@@ -1,4 +1,4 @@
-"""The envelope of gbdist's files: plain data and raw sections, versioned and checksummed.
+"""The layout that model files and checkpoints share: a header, binary sections and a checksum.
 
 docs/model-file.md gives the layout.
 """
@@ -87,7 +87,7 @@ class FileFormat:
             header = plain.loads(bytes(body[:header_length]))
             if not isinstance(header, dict) or header.keys() != {"metadata", "sections"}:
                 raise ValueError("its header must hold metadata and sections")
-            sections = _cut(body[header_length:], header["sections"])
+            sections = _split_sections(body[header_length:], header["sections"])
         except ValueError as error:
             raise self.invalid(source, error) from None
         return Contents(header["metadata"], sections, version)
@@ -123,7 +123,7 @@ class FileFormat:
         return version, header_length
 
 
-def _cut(payload: memoryview, table: Any) -> dict[str, memoryview]:
+def _split_sections(payload: memoryview, table: Any) -> dict[str, memoryview]:
     sections, start = {}, 0
     for entry in table if isinstance(table, list) else [table]:
         match entry:

@@ -58,7 +58,7 @@ def from_bytes(data: bytes | memoryview, source: str = "The data") -> Model:
 
 
 def forest_sections(forest: Forest) -> dict[str, bytes]:
-    """A forest as sections of a container."""
+    """A forest as the sections of a model file or checkpoint."""
     return {
         name: np.asarray(array, dtype).tobytes()
         for name, dtype in _SECTIONS.items()
@@ -67,7 +67,7 @@ def forest_sections(forest: Forest) -> dict[str, bytes]:
 
 
 def forest_version(forest: Forest) -> int:
-    """The oldest format version that holds the forest, so that older releases read all they can.
+    """The oldest format version that holds the forest, so that older releases can read it.
 
     A reader of version 1 would skip the statistic cuts, and silently resume to another model.
     """
@@ -75,7 +75,7 @@ def forest_version(forest: Forest) -> int:
 
 
 def read_forest(contents: Contents, n_features: int = MAX_FEATURES) -> Forest:
-    """The forest in a container's sections, or a ValueError with the fault as a clause."""
+    """The forest in a file's sections. A ValueError's text suits `FileFormat.invalid`."""
     arrays = {}
     for name, dtype in _SECTIONS.items():
         require(name in contents.sections or name in _OPTIONAL_SECTIONS, f"it has no {name}")
@@ -101,7 +101,7 @@ def _take_cuts_from_thresholds(nodes: np.ndarray) -> np.ndarray:
 
 
 def read_history(history: Any) -> History:
-    """`history` if it has that shape, or a ValueError with the fault as a clause."""
+    """Check the shape of a file's history. A ValueError's text suits `FileFormat.invalid`."""
     require(
         _is_dict(history, dict)
         and all(_is_dict(metrics, list) for metrics in history.values())

@@ -19,7 +19,10 @@ History = dict[str, dict[str, list[float]]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Everything that a model file holds."""
+    """A fitted estimator's ``model_``: everything that a model file holds.
+
+    Use `fingerprint` to compare models, and the estimator to predict with one.
+    """
 
     forest: Forest  # Every round that was trained, also those after the best.
     task: Task
@@ -38,7 +41,7 @@ class Model:
 
     @cached_property
     def best_forest(self) -> Forest:
-        """The trees of those rounds. It is one object, so that a backend prepares it once."""
+        """The trees of those rounds. Always the same object, so a backend prepares it once."""
         whole = self.n_rounds == self.forest.n_rounds
         return self.forest if whole else self.forest.rounds(0, self.n_rounds)
 
@@ -52,7 +55,7 @@ class Model:
 
         That is the splits and leaf values up to the best round, the base score, the link, the
         number of features, their categories, and the classes. Feature names, parameters, history
-        and the nodes' statistics are left out.
+        and the nodes' gains, covers and counts are left out.
         """
         forest = self.best_forest
         categories = [
@@ -94,6 +97,7 @@ def _by_value(items: Iterable[Any]) -> list[str]:
 
 
 def _deciding_arrays(forest: Forest) -> list[np.ndarray]:
+    """The parts of a forest that decide predictions, however its sets happen to be stored."""
     nodes = forest.nodes
     inner, has_set = nodes["feature"] >= 0, nodes["category_count"] > 0
     sets, set_indices = forest.distinct_sets()

@@ -1,6 +1,6 @@
 """Plain Python data to strict JSON and back, with its types kept.
 
-What JSON lacks becomes an object with one key that starts with ``$``.
+A value that JSON can't express becomes an object with one key that starts with ``$``.
 """
 
 import json

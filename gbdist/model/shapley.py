@@ -12,6 +12,10 @@ d / 2 points integrates exactly. The product of all f_j grows edge by edge, by t
 of the new f_j to the old. The factor (s_i - p_i) / f_i telescopes over the edges that test i, so
 each edge adds its own change in that, its *weight*, times the sum over the leaves below it. A tree
 thus costs nodes * depth operations a row. No factor is negative, so deep trees lose no accuracy.
+
+A *pass* is one walk over one tree for POINTS of the quadrature's points, so a tree with many
+features on a path takes several. A row *follows* an edge if it takes that side of the split, and
+*strays* if it takes the other.
 """
 
 from collections.abc import Iterator
@@ -33,7 +37,8 @@ SHAP_NODE = np.dtype(
 )
 SHAP_PASS = np.dtype([("first_node", "i8"), ("first_entry", "i8"), ("output", "i8")])
 
-# About 75 MB. A plan keeps one such table; more are made again at each use, one at a time.
+# About 75 MB. A plan that fits in one table keeps it. A larger plan makes its tables anew at each
+# use, one at a time.
 _ENTRIES_PER_TABLE = 2**19
 
 
@@ -44,11 +49,11 @@ class ShapTable:
 
 
 class ShapPlan:
-    """What explaining any rows with one forest takes.
+    """All that the kernels need to explain rows with one forest.
 
     Attributes
     ----------
-    bias : (outputs,) the raw score that is expected of a row about which nothing is known.
+    bias : (outputs,) the mean raw score, with each leaf weighted by its cover.
     columns : the features that the forest reads, ascending. Their positions are the *slots*.
     depth : that of the deepest tree.
     """
@@ -81,7 +86,10 @@ class ShapPlan:
     def _cut_into_batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each table, its passes' trees and their numbers within those trees."""
         order = np.argsort(np.arange(len(self._n_passes)) % self._n_outputs, kind="stable")
-        trees, numbers = np.repeat(order, self._n_passes[order]), _ramps(self._n_passes[order])
+        trees, numbers = (
+            np.repeat(order, self._n_passes[order]),
+            _concatenated_ranges(self._n_passes[order]),
+        )
         if not len(trees):
             return []
         batches = np.cumsum(np.diff(self._starts)[trees]) // _ENTRIES_PER_TABLE
@@ -94,9 +102,11 @@ class ShapPlan:
         passes["first_node"] = self._starts[trees]
         passes["first_entry"] = np.cumsum(sizes) - sizes
         passes["output"] = trees % self._n_outputs
-        rules = [_rule(n)[k] for n, k in zip(self._n_passes[trees].tolist(), numbers, strict=True)]
+        rules = [
+            _quadrature(n)[k] for n, k in zip(self._n_passes[trees].tolist(), numbers, strict=True)
+        ]
         points, weights = np.repeat(np.stack(rules, axis=1), sizes, axis=1)
-        nodes = np.repeat(self._starts[trees], sizes) + _ramps(sizes)
+        nodes = np.repeat(self._starts[trees], sizes) + _concatenated_ranges(sizes)
         entries = np.empty(len(nodes), SHAP_NODE)
         entries["share"], entries["previous"] = (
             self._paths.shares[nodes],
@@ -124,11 +134,11 @@ class _Paths:
     def __init__(self, forest: Forest) -> None:
         n_nodes = len(forest.nodes)
         self.depths = np.zeros(n_nodes, np.int32)
-        self.shares = np.ones(n_nodes)  # Of its parent's cover.
-        self.reach = np.ones(n_nodes)  # Of the root's.
+        self.shares = np.ones(n_nodes)  # Its share of its parent's cover.
+        self.reach = np.ones(n_nodes)  # Its share of the root's cover.
         self.passing_before = np.ones(n_nodes)  # p for the parent's feature, above the parent.
-        self.previous = np.full(n_nodes, -1, np.int32)  # See ShapNode.
-        self.n_features = np.zeros(n_nodes, np.int32)  # The distinct ones above it.
+        self.previous = np.full(n_nodes, -1, np.int32)  # As in the kernels' ShapNode.
+        self.n_features = np.zeros(n_nodes, np.int32)  # The distinct features tested above it.
         self._parents = np.full(n_nodes, -1)
         self._features = np.ascontiguousarray(forest.nodes["feature"])
         left = forest.left_children()
@@ -167,6 +177,7 @@ def _shares(covers: np.ndarray) -> np.ndarray:
 
 
 def _fill_terms(entries: np.ndarray, p_before: np.ndarray, t: np.ndarray, w: np.ndarray) -> None:
+    """Each edge's ratios and weights, at the quadrature's points `t`, whose weights are `w`."""
     p_before = p_before[:, None]
     p = p_before * entries["share"][:, None]
     f_before, f_strays = t + (1 - t) * p_before, (1 - t) * p
@@ -179,12 +190,12 @@ def _fill_terms(entries: np.ndarray, p_before: np.ndarray, t: np.ndarray, w: np.
 
 
 @cache
-def _rule(n_passes: int) -> NDArray[np.float64]:
+def _quadrature(n_passes: int) -> NDArray[np.float64]:
     """(passes, 2, POINTS) Gauss-Legendre points and weights on [0, 1]."""
     points, weights = np.polynomial.legendre.leggauss(n_passes * POINTS)
     return np.stack([(points + 1).reshape(-1, POINTS), weights.reshape(-1, POINTS)], axis=1) / 2
 
 
-def _ramps(lengths: np.ndarray) -> np.ndarray:
+def _concatenated_ranges(lengths: np.ndarray) -> np.ndarray:
     """0 to length - 1 for each length, joined."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)

@@ -1,4 +1,4 @@
-"""What kernels take for granted about a forest, checked for one that comes from outside."""
+"""Checks that a forest read from a file has the shape that the kernels assume."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What the plots share: their axes, their look, and text that stays text."""
+"""What the plots share: their axes, their colours, and the handling of names."""
 
 from typing import TYPE_CHECKING, Any
 

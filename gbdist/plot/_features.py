@@ -1,4 +1,4 @@
-"""The features that matter most, one to a line."""
+"""Plots of importances and SHAP values, with a line for each feature."""
 
 from typing import TYPE_CHECKING, Any
 
