@@ -59,6 +59,7 @@ PARAMETERS = {
     "bytree": {"colsample_bytree": 0.6},
     "bynode": {"colsample_bynode": 0.5},
     "penalties": {"reg_alpha": 0.05, "reg_lambda": 0, "gamma": 0.02},
+    "max_step": {"max_delta_step": 0.4},
     "min_weight": {"min_child_weight": 6},
     "min_rows": {"min_samples_leaf": 25},
     "monotone": {"monotone_constraints": {0: 1, 1: -1, 3: 1}},
@@ -72,7 +73,16 @@ PARAMETERS = {
     "holdout": {"validation_fraction": 0.2, "early_stopping_rounds": 2},
     "stopping": {"early_stopping_rounds": 1, "learning_rate": 1.5, "n_estimators": 8},
 }
-DATA = ["weights", "outlier", "margins", "categories", "many_categories", "float32", "wide"]
+DATA = [
+    "weights",
+    "outlier",
+    "margins",
+    "intercept",
+    "categories",
+    "many_categories",
+    "float32",
+    "wide",
+]
 # These change how a model is reached, and not the model.
 NEUTRAL = ["sparse", "tiny_budget", "warm_start", "evaluation"]
 FEATURES = [*PARAMETERS, *DATA, *NEUTRAL]
@@ -134,6 +144,8 @@ class Scenario:
         columns = {"categories": FEW_LEVELS, "many_categories": MANY_LEVELS}
         if categories := [column for name, column in columns.items() if name in self]:
             parameters["categorical_features"] = categories
+        if "intercept" in self:
+            parameters["margin_intercept"] = True
         if self.evaluates:
             parameters["eval_metric"] = metrics
         if kind is GBDistClassifier and "weights" in self:
@@ -153,7 +165,7 @@ class Scenario:
             rows["sample_weight"] = random.choice([0, 1e-9, 0.3, 1, 1, 2, 9.7], n_rows)
         if "outlier" in self:
             rows.setdefault("sample_weight", np.ones(n_rows))[n_rows // 2] = 1e7
-        if "margins" in self:
+        if "margins" in self or "intercept" in self:
             several = self.objective in SEVERAL_OUTPUTS
             rows["base_margin"] = random.random((n_rows, 3) if several else n_rows)
         if self.objective == "ranking":

@@ -15,6 +15,10 @@ def _by_alias(table: dict[str, str]) -> dict[str, str]:
     return {alias: ours for ours, aliases in table.items() for alias in aliases.split()}
 
 
+def _for_each_name(table: dict[str, str]) -> dict[str, str]:
+    return {name: text for names, text in table.items() for name in names.split()}
+
+
 PARAMETERS = _by_alias(
     {
         "objective": "loss loss_function application objective_type obj",
@@ -22,36 +26,37 @@ PARAMETERS = _by_alias(
         "num_trees n_iter max_iter iterations nrounds",
         "learning_rate": "eta shrinkage_rate",
         "random_state": "seed random_seed",
-        "warm_start": "xgb_model init_model keep_training_booster",
+        "warm_start": "xgb_model init_model",
         "quantile": "quantile_alpha",
         "tweedie_power": "tweedie_variance_power variance_power power",
         "huber_delta": "huber_slope",
         "class_weight": "scale_pos_weight is_unbalance class_weights auto_class_weights",
         "max_depth": "depth",
-        "max_leaves": "num_leaves max_leaf_nodes num_leaf grow_policy",
+        "max_leaves": "num_leaves max_leaf_nodes num_leaf",
         "max_bin": "max_bins border_count",
         "min_child_weight": "min_sum_hessian_in_leaf min_sum_hessian min_hessian",
         "min_samples_leaf": "min_child_samples min_data_in_leaf min_data",
         "reg_lambda": "lambda lambda_l2 l2_regularization l2_leaf_reg",
         "reg_alpha": "alpha lambda_l1 l1_regularization",
         "gamma": "min_split_loss min_split_gain min_gain_to_split min_impurity_decrease",
-        "subsample": "bagging_fraction sub_row bagging_freq subsample_freq",
+        "max_delta_step": "max_leaf_output max_tree_output poisson_max_delta_step",
+        "subsample": "bagging_fraction sub_row",
         "colsample_bytree": "feature_fraction sub_feature",
         "colsample_bynode": "feature_fraction_bynode max_features colsample_bylevel rsm",
-        "categorical_features": "categorical_feature cat_features enable_categorical feature_types",
+        "categorical_features": "categorical_feature cat_features feature_types",
         "monotone_constraints": "monotonic_cst monotone_constraint",
         "interaction_constraints": "interaction_cst",
         "eval_metric": "metric metrics scoring feval custom_metric",
         "early_stopping_rounds": "early_stopping early_stopping_round n_iter_no_change od_wait",
         "verbose": "verbosity silent logging_level verbose_eval",
-        "device": "device_type task_type gpu_id gpu_device_id devices tree_method predictor",
+        "device": "device_type task_type gpu_id gpu_device_id devices",
         "n_workers": "num_machines num_workers num_gpu n_gpus",
         "n_jobs": "nthread nthreads num_threads n_threads thread_count",
         "timeout": "time_out",
         "checkpoint_dir": "save_snapshot snapshot_file",
         "checkpoint_every": "snapshot_freq snapshot_interval",
         "sample_weight": "weight",
-        "base_margin": "init_score baseline base_score",
+        "base_margin": "init_score baseline",
         "eval_set": "evals valid_sets X_val y_val eval_X eval_y",
         "sample_weight_eval_set": "eval_sample_weight sample_weight_val",
         "base_margin_eval_set": "eval_init_score",
@@ -88,28 +93,82 @@ METRICS = _by_alias(
     }
 )
 
-# Where renaming is not enough.
-_ADVICE = {
-    "alpha": "For LightGBM's alpha, use quantile or huber_delta.",
-    "scale_pos_weight": "Give a weight for each class, as in class_weight={0: 1, 1: 10}.",
-    "is_unbalance": "Use class_weight='balanced'.",
-    "grow_policy": "Trees grow best first when max_leaves is set.",
-    "enable_categorical": "Category, text and boolean columns need no setting.",
-    "tree_method": "Trees always grow from histograms.",
-    "bagging_freq": "Rows are drawn anew in every round.",
-    "subsample_freq": "Rows are drawn anew in every round.",
-    "base_score": "Without it, the starting score is estimated from the labels.",
-    "group": "Give each row's query, as in numpy.repeat(numpy.arange(len(group)), group).",
-}
-_NEEDLESS = {
-    "num_class": "The classes are found in y.",
-    "missing": "NaN marks a missing value.",
-    "booster": "The model is always gradient-boosted trees.",
-    "boosting_type": "The model is always gradient-boosted trees.",
-    "deterministic": "Every fit is deterministic.",
-    "importance_type": "Call importances(kind) on the fitted estimator.",
-    "use_label_encoder": "Labels of any type work.",
-}
+# Where renaming is not enough to get the same model.
+_ADVICE = _for_each_name(
+    {
+        "alpha": ("That is XGBoost's alpha. For LightGBM's, use quantile or huber_delta."),
+        "scale_pos_weight": (
+            "For scale_pos_weight=w, give class_weight={0: 1, 1: w}, keyed by your two classes."
+        ),
+        "is_unbalance auto_class_weights": ("Give class_weight='balanced'."),
+        "class_weights": ("Give a dict from each class to its weight."),
+        "num_leaves num_leaf max_leaf_nodes": (
+            "Set max_depth=None too, or its default of 6 allows only 64 leaves."
+        ),
+        "border_count": ("Add 1, since it counts bins and not borders."),
+        "xgb_model init_model": (
+            "Take the fitted gbdist estimator, set warm_start=True and n_estimators to its old and "
+            "new rounds together, and call its fit again. For another library's model, pass its "
+            "raw scores as base_margin, to fit and to predict."
+        ),
+        "feature_types": ("Give the names or indices of the categorical columns."),
+        "early_stopping": ("Give a number of rounds, with validation_fraction or eval_set."),
+        "max_features colsample_bylevel rsm": (
+            "Give the share of the features. It is drawn for each node."
+        ),
+        "verbosity silent logging_level verbose_eval": ("Give True or False."),
+        "device_type task_type gpu_id gpu_device_id devices": (
+            "Give 'cpu', 'cuda', or a GPU such as 'cuda:1'."
+        ),
+        "time_out": ("Give seconds, not minutes."),
+        "save_snapshot snapshot_file": ("Give the path of a folder."),
+        "snapshot_interval": ("Give rounds, not seconds."),
+        "evals valid_sets X_val y_val eval_X eval_y": ("Give a list of (X, y) pairs."),
+        "group eval_group": (
+            "Give each row's query, as in numpy.repeat(numpy.arange(len(group)), group)."
+        ),
+    }
+)
+# Names that have no counterpart, and what to do in their place.
+_INSTEAD = _for_each_name(
+    {
+        "missing zero_as_missing": (
+            "Only NaN and null are missing, so replace that value with NaN in X, for fit and for "
+            "predict."
+        ),
+        "tree_method predictor updater": (
+            "Leave it out. Trees always grow from histograms. For a GPU, set device='cuda'."
+        ),
+        "grow_policy": (
+            "Leave it out. Trees grow best leaf first if max_leaves is set, and otherwise level by "
+            "level."
+        ),
+        "bagging_freq subsample_freq": (
+            "Leave it out. With subsample below 1, rows are drawn anew in every round."
+        ),
+        "enable_categorical": ("Leave it out. Category, text and boolean columns need no setting."),
+        "base_score boost_from_average": (
+            "Leave it out. The starting score is estimated from the labels; to choose it, pass raw "
+            "scores as base_margin."
+        ),
+        "num_class use_label_encoder": (
+            "Leave it out. The classes are found in y, and may be of any type."
+        ),
+        "booster boosting boosting_type": (
+            "Leave it out if you want gradient-boosted trees, the only kind of model here."
+        ),
+        "deterministic": ("Leave it out. Every fit is deterministic."),
+        "importance_type": ("Leave it out, and call importances(kind) on the fitted estimator."),
+        "keep_training_booster force_col_wise force_row_wise validate_parameters": (
+            "Leave it out. It doesn't change the model."
+        ),
+        "sampling_method num_parallel_tree linear_tree extra_trees "
+        "path_smooth random_strength max_cat_threshold max_cat_to_onehot min_data_in_bin "
+        "min_data_per_group subsample_for_bin max_bin_by_feature max_cached_hist_node": (
+            "gbdist has nothing like it."
+        ),
+    }
+)
 _HOMES = {
     **_by_alias(
         {
@@ -123,6 +182,9 @@ _HOMES = {
 }
 
 
+_SAME_WORD = 0.8  # A likeness below which a name is another parameter, and not a typing error.
+
+
 def refuse_unknown(names: Iterable[str], known: Collection[str], owner: str) -> None:
     unknown = [name for name in names if name not in known]
     if unknown:
@@ -132,13 +194,13 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], owner: str) -> 
 
 
 def _advice(name: str, known: Collection[str]) -> str:
-    if name in _NEEDLESS:
-        return f"Leave it out. {_NEEDLESS[name]}"
+    if name in _INSTEAD:
+        return _INSTEAD[name]
     ours = PARAMETERS.get(name, name)
     if ours in PARAMETERS.values() or ours in _HOMES:
         home = "" if ours in known else f", {_HOMES.get(ours, 'a parameter of the estimator')}"
         return f"In gbdist, use {ours!r}{home}. {_ADVICE.get(name, '')}".rstrip()
-    close = difflib.get_close_matches(name, known, 1)
+    close = difflib.get_close_matches(name, known, 1, cutoff=_SAME_WORD)
     return f"Did you mean {close[0]!r}?" if close else f"Valid ones are {', '.join(sorted(known))}."
 
 

@@ -21,6 +21,7 @@ from gbdist.data.matrix import Matrix
 from gbdist.data.shard import Part, Shard
 from gbdist.data.vectors import check_margins, read_margins
 from gbdist.distributed import Communicator
+from gbdist.estimators import pickling
 from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
 from gbdist.estimators.eval_sets import eval_parts
 from gbdist.estimators.fit_parameters import make_run_config, make_train_params
@@ -60,6 +61,13 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         names = [name.partition("__")[0] for name in params]
         refuse_unknown(names, self._get_param_names(), type(self).__name__)
         return super().set_params(**params)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return pickling.wrap_functions(state) if "model_" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickling.unwrap_functions(state))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

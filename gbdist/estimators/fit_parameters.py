@@ -10,13 +10,13 @@ from gbdist.estimators import aliases
 from gbdist.model.model import Model, Task
 from gbdist.training.objectives import objective_names
 from gbdist.training.parameter_checks import (
-    CALLABLE_PREFIX,
     ParameterError,
+    hint_if_only_named,
     named_gpus,
     refuse,
     to_plain,
 )
-from gbdist.training.params import RunConfig, TrainParams, check_values
+from gbdist.training.params import RegressionParams, RunConfig, TrainParams, check_values
 
 
 def make_train_params(task: Task, given: Mapping[str, Any], fitted: Model | None) -> TrainParams:
@@ -31,9 +31,7 @@ def make_train_params(task: Task, given: Mapping[str, Any], fitted: Model | None
         recorded=to_plain({**given, "random_state": seed, "callbacks": None}),
     )
     _check_names(params)
-    uses_quantile = params.objective == "quantile" or "pinball" in (params.eval_metric or ())
-    if params.quantile != (0.5,) and not uses_quantile:
-        warn("quantile has no effect without objective='quantile'.")
+    _warn_of_idle_parameters(params)
     if params.init_model is not None:
         _check_warm_start(params.init_model, params)
     return params
@@ -60,12 +58,27 @@ def _check_names(params: TrainParams) -> None:
             refuse("eval_metric", "a callable or one of gbdist's metrics", metric, hint)
 
 
+def _warn_of_idle_parameters(params: TrainParams) -> None:
+    metrics, defaults = params.eval_metric or (), check_values(RegressionParams, {})
+    for name, objective, metric in (
+        ("quantile", "quantile", "pinball"),
+        ("tweedie_power", "tweedie", "tweedie_deviance"),
+        ("huber_delta", "huber", "huber"),
+    ):
+        is_used = params.objective == objective or metric in metrics
+        if getattr(params, name) != defaults[name] and not is_used:
+            warn(f"{name} has no effect without objective={objective!r}.")
+    if params.max_leaves is not None and params.max_leaves > 2**params.max_depth:
+        warn(
+            f"max_leaves={params.max_leaves} has no effect, since max_depth={params.max_depth} "
+            f"allows only {2**params.max_depth} leaves. Raise max_depth, or set it to None."
+        )
+
+
 def _hint(value: Any, ours: Mapping[str, str]) -> str:
-    if not isinstance(value, str):
-        return ""
-    if value.startswith(CALLABLE_PREFIX):
-        return "A model file holds no code, so give the function again with set_params."
-    return f"In gbdist, that is {ours[value.lower()]!r}." if value.lower() in ours else ""
+    if isinstance(value, str) and value.lower() in ours:
+        return f"In gbdist, that is {ours[value.lower()]!r}."
+    return hint_if_only_named(value)
 
 
 def _check_warm_start(previous: Model, params: TrainParams) -> None:

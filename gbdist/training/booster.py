@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gbdist.backends.protocol import Backend, GrownTree, LossSpec, TrainingRows, TreeSpec
+from gbdist.backends.protocol import Backend, Floats, GrownTree, LossSpec, TrainingRows, TreeSpec
 from gbdist.backends.records import RUN
 from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
@@ -31,6 +31,7 @@ class Booster:
         objective, constraints, train = data.objective, data.constraints, data.targets
         self._params = params
         self._objective = objective
+        self._data = data
         self._group = group
         self._columns = binned.columns
         columns = binned.data.bins.columns.copy()
@@ -52,17 +53,36 @@ class Booster:
         runs = _run_records(train)
         rows = TrainingRows(train.labels, data.weights.values, scores, runs, train.total_rows)
         loss = LossSpec(objective.loss, objective.quantiles, objective.bounds)
-        trainer = backend.trainer(binned.data, rows, loss, spec)
+        self.trainer = trainer = backend.trainer(binned.data, rows, loss, spec)
         self._grower = TreeGrower(trainer, spec, group)
         self._supply_gradients = objective.gradient_source(trainer, train, group, backend)
 
     def grow_round(self, iteration: int) -> list[GrownTree]:
         """Grow a tree for each output, and add it to the scores."""
         self._compute_derivatives()
+        margins = self._data.targets.margins
+        if iteration == 0 and self._params.margin_intercept and margins is not None:
+            return self._add_intercept(margins)
         return [self._grow_tree(iteration, output) for output in range(self._objective.n_outputs)]
 
+    def _add_intercept(self, margins: Floats) -> list[GrownTree]:
+        """A round of trees with one leaf each, so that nothing else need know of an intercept."""
+        data, trees = self._data, []
+        intercept = self._objective.intercept(
+            margins, data.targets.labels, data.weights, self._group
+        )
+        if not np.isfinite(intercept).all():
+            raise ValueError(self._objective.overflow_message(0))
+        for output, value in enumerate(intercept):
+            draws, columns = rules.draw_tree(self._params, self._columns, 0, output, len(intercept))
+            draws["n_columns"] = draws["columns_per_node"] = 0
+            trees.append(self._grower.grow(output, draws, columns[:0], add_to_scores=False))
+            trees[-1].nodes["value"] = value + 0.0
+            self.trainer.add_leaf_values(trees[-1].nodes["value"].copy())
+        return trees
+
     def _compute_derivatives(self) -> None:
-        trainer, objective = self._grower.trainer, self._objective
+        trainer, objective = self.trainer, self._objective
         self._supply_gradients()
         if objective.bounds is None:
             self._group.allreduce(trainer.measure_derivatives(), "max")
@@ -83,11 +103,13 @@ class Booster:
     def _refit(self, nodes: np.ndarray, iteration: int, output: int) -> None:
         if np.isnan(nodes["value"][0]):
             return
-        trainer = self._grower.trainer
+        trainer = self.trainer
         # Taking turns keeps the medians of small, even leaves from leaning one way.
         values = self._objective.refitters[output].leaf_values(
             trainer, nodes["left"] < 0, LEAF_BITS, iteration % 2 == 1, self._group
         )
+        if limit := self._params.max_delta_step:
+            values = values.clip(-limit, limit)
         set_leaf_values(nodes, self._params.learning_rate * values, self._monotone)
         trainer.add_leaf_values(nodes["value"].copy())
 

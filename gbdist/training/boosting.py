@@ -9,7 +9,7 @@ from gbdist.backends.protocol import Backend
 from gbdist.model.forest import Forest
 from gbdist.training.binning.passes import BinningResult
 from gbdist.training.booster import Booster
-from gbdist.training.diagnosis import why_nothing_was_learnt
+from gbdist.training.diagnosis import find_fault
 from gbdist.training.group import Group
 from gbdist.training.metrics.evaluation import Evaluation
 from gbdist.training.params import TrainParams
@@ -36,7 +36,7 @@ def boost(
     objective = data.objective
     if start is None:
         start = _beginning(data, group)
-    evaluation = Evaluation(params, objective, data.evals, start, group, backend)
+    evaluation = Evaluation(params, objective, data.evals, data.classes, start, group, backend)
     booster = Booster(params, data, binned, start.forest, group, backend)
     builder = ForestBuilder(start.forest, binned.columns, group)
     any_callbacks = group.any(bool(callbacks))
@@ -53,16 +53,31 @@ def boost(
         metrics = evaluation.add_round(builder.last_round()) if data.evals else {}
         state = RoundState(iteration, group.rank, metrics)
         if any_callbacks:
-            wishes = [bool(callback(state)) for callback in callbacks]
-            stopped = group.any(any(wishes))
+            stopped = group.any(_run_callbacks(callbacks, state))
         for observer in observers:
             observer(state, state_so_far)
 
     result = state_so_far()
-    evaluation.warn_if_blind()
-    if reason := why_nothing_was_learnt(result.forest, params, data, binned.columns, group):
-        warn(f"The model learnt nothing from X: {reason}")
+    evaluation.warn_if_misled()
+    if fault := find_fault(result.forest, params, data, binned.columns, booster.trainer, group):
+        warn(fault)
     return result
+
+
+def _run_callbacks(callbacks: Sequence[Callback], state: RoundState) -> bool:
+    """Run them all, and tell whether one asks to stop."""
+    stop = False
+    for callback in callbacks:
+        if result := callback(state):
+            stop = True
+            if not isinstance(result, bool | np.bool_):
+                name = getattr(callback, "__name__", type(callback).__name__)
+                warn(
+                    f"The callback {name} stopped the fit after {state.iteration + 1} round(s) by "
+                    f"returning a true {type(result).__name__}. Have it return None to go on, or "
+                    "True to stop."
+                )
+    return stop
 
 
 def _beginning(data: TrainingData, group: Group) -> BoostingState:

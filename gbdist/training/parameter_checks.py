@@ -64,6 +64,13 @@ NON_NEGATIVE = Interval(float, 0)
 SHARE = Interval(float, 0, 1, "(]")
 
 
+def hint_if_only_named(value: Any) -> str:
+    """The remedy if `value` is the name that a file holds in place of a function."""
+    if isinstance(value, str) and value.startswith(CALLABLE_PREFIX):
+        return "A model file holds no code, so give the function again with set_params."
+    return ""
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, Integral | np.bool_):
         refuse(name, "True or False", value)
@@ -139,7 +146,8 @@ def class_weight(name: str, value: Any) -> Any:
 def callbacks(name: str, value: Any) -> tuple[Callable[..., Any], ...]:
     functions = _listed(value)
     if functions is None or not all(map(callable, functions)):
-        refuse(name, "None or a list of functions f(state)", value)
+        hint = next(filter(None, map(hint_if_only_named, functions or ())), "")
+        refuse(name, "None or a list of functions f(state)", value, hint)
     return tuple(functions)
 
 

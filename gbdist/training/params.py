@@ -26,8 +26,7 @@ from gbdist.training.progress import Callback
 
 # (labels, raw scores) -> (gradients, hessians); scores are (rows,) or (rows, outputs).
 ObjectiveFunction = Callable[[Any, Any], tuple[Any, Any]]
-# (labels, predictions[, sample_weight]) -> a number; lower is better, unless the function has a
-# true `greater_is_better` attribute.
+# (labels, predictions[, sample_weight]) -> a number, or (name, value, higher_is_better).
 MetricFunction = Callable[..., float]
 
 
@@ -59,6 +58,12 @@ class CommonParams:
         "int, RandomState, Generator or None: The seed of every draw. None means 0, so that every "
         "fit can be reproduced.",
     )
+    margin_intercept: bool = parameter(
+        False,
+        checks.flag,
+        "bool: Whether a fit with `base_margin` spends its first round on the best constant to "
+        "add to the margins. A fit without margins always starts from the best constant.",
+    )
     warm_start: bool = parameter(
         False,
         checks.flag,
@@ -82,6 +87,12 @@ class CommonParams:
     reg_lambda: float = parameter(1.0, NON_NEGATIVE, "float: The L2 penalty on leaf values.")
     reg_alpha: float = parameter(0.0, NON_NEGATIVE, "float: The L1 penalty on leaf values.")
     gamma: float = parameter(0.0, NON_NEGATIVE, "float: The least gain of a split.")
+    max_delta_step: float | None = parameter(
+        None,
+        Interval(float, 0, optional=True),
+        "float: The most that a leaf may move a raw score, before `learning_rate`. None or 0 "
+        "leaves the objective's own limit: 1 under a log link, and otherwise none.",
+    )
     subsample: float = parameter(1.0, SHARE, "float: The share of rows drawn for each round.")
     colsample_bytree: float = parameter(
         1.0, SHARE, "float: The share of features drawn for each tree."
@@ -111,8 +122,8 @@ class CommonParams:
         None,
         optional(checks.metrics),
         "str, callable or list of those: What to record on the eval sets; by default the "
-        "objective's own. A callable is ``f(y, predictions[, sample_weight])``. The last one "
-        "decides early stopping.",
+        "objective's own. A callable is ``f(y, predictions[, sample_weight])``, or a metric or "
+        "scorer of scikit-learn. The last one decides early stopping.",
     )
     early_stopping_rounds: int | None = parameter(
         None,

@@ -73,6 +73,8 @@ BAD = {
     "reg_lambda": [-1, np.inf],
     "reg_alpha": [-1],
     "gamma": [-1],
+    "max_delta_step": [-1, np.inf],
+    "margin_intercept": ["yes"],
     "subsample": [0, 1.01],
     "colsample_bytree": [0],
     "colsample_bynode": [2],
@@ -182,3 +184,47 @@ def test_a_subclass_may_have_its_own_parameters():
             self.rounds = rounds
 
     assert len(Stumps().set_params(rounds=3).fit(X, Y).model_.forest.nodes) == 300
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("missing", "replace that value with NaN"),
+        ("tree_method", "Leave it out"),
+        ("bagging_freq", "Leave it out"),
+        ("num_leaves", "max_depth=None"),
+        ("xgb_model", "n_estimators to its old and new rounds"),
+        ("max_cat_threshold", "nothing like it"),
+        ("max_drop", "Valid ones are"),
+        ("max_leaf_output", "use 'max_delta_step'"),
+    ],
+)
+def test_a_hint_says_all_that_it_takes_to_get_the_same_model(name, advice):
+    with pytest.raises(TypeError, match=advice):
+        GBDistRegressor(**{name: 1})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [
+        ({"max_leaves": 255}, "max_leaves=255 has no effect.*only 64 leaves"),
+        ({"max_leaves": 9, "max_depth": 3}, "only 8 leaves"),
+        ({"tweedie_power": 1.2}, "tweedie_power has no effect"),
+        ({"huber_delta": 3}, "huber_delta has no effect"),
+        (
+            {"callbacks": [lambda state: len("a line")]},
+            "<lambda> stopped the fit after 1.*true int",
+        ),
+    ],
+)
+def test_a_setting_that_does_not_do_what_it_seems_to_is_a_warning(parameters, words):
+    with pytest.warns(UserWarning, match=words) as caught:
+        GBDistRegressor(n_estimators=3, **parameters).fit(X, Y)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_settings_that_take_effect_are_no_warning():
+    callbacks = [lambda state: 0, lambda state: np.int64(state.iteration) == 1]
+    model = GBDistRegressor(max_leaves=64, huber_delta=3, eval_metric="huber", callbacks=callbacks)
+    assert model.fit(X, Y, eval_set=[(X, Y)]).n_iter_ == 2

@@ -6,9 +6,8 @@ round share one all-reduce, and every rank gets the same bits.
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +20,7 @@ from gbdist.numerics.exact_sums import carried, exact_sum, value_of
 from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
 from gbdist.training.metrics import order
+from gbdist.training.metrics.custom import CustomMetric, metric_name
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.queries import QueryLayout
 from gbdist.training.params import MetricFunction, TrainParams
@@ -44,13 +44,6 @@ _NDCG = re.compile(r"ndcg(?:@([1-9][0-9]*))?")
 METRICS = (*_MEANS, *_CURVES, "ndcg", "ndcg@k")
 
 
-def metric_name(metric: str | MetricFunction) -> str:
-    if isinstance(metric, str):
-        return metric
-    function = metric.func if isinstance(metric, partial) else metric
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def check_metrics(params: TrainParams, objective: Objective) -> None:
     """Raise ValueError unless each of the metrics suits the objective."""
     ranking = objective.task == "ranking"
@@ -63,10 +56,14 @@ def check_metrics(params: TrainParams, objective: Objective) -> None:
                 f"With this objective, eval_metric must be a callable or one of "
                 f"{', '.join(map(repr, suitable))}; got {metric!r}."
             )
-    names = [metric_name(metric) for metric in params.eval_metric or ()]
+    check_distinct([metric_name(metric) for metric in params.eval_metric or ()])
+
+
+def check_distinct(names: list[str]) -> None:
     if len(set(names)) < len(names):
         raise ValueError(
-            f"Each eval_metric needs a name of its own; got {names}. A callable's is its __name__."
+            f"Each eval_metric needs a name of its own; got {names}. A callable's is its __name__, "
+            "or the one that it returns."
         )
 
 
@@ -138,6 +135,7 @@ def _read_only(array: Floats) -> Floats:
 
 
 class Metric(Protocol):
+    name: str
     greater_is_better: bool
 
     def local_terms(self) -> Integers:
@@ -161,6 +159,7 @@ class _Mean:
         if _MEANS[name] == MetricKind.DEVIANCE:
             _check_deviance_labels(name, parameter, rows)
         self._rows = rows
+        self.name = name
         self._root = name == "rmse"
         self._record = record(
             METRIC,
@@ -194,7 +193,8 @@ class _Ndcg:
 
     greater_is_better = True
 
-    def __init__(self, depth: int | None, rows: EvalRows) -> None:
+    def __init__(self, name: str, depth: int | None, rows: EvalRows) -> None:
+        self.name = name
         layout = rows.layout
         self._rows = rows
         self._gains = layout.gains(rows.targets.labels, depth)
@@ -218,14 +218,16 @@ class _Ndcg:
 class _Pooled:
     """A function of all rows' predictions. Rank 0 alone runs it, so that ranks can't disagree."""
 
+    greater_is_better = True
+
     def __init__(
         self,
+        name: str,
         function: Callable[[Floats], float],
-        greater_is_better: bool,
         rows: EvalRows,
         objective: Objective,
     ) -> None:
-        self.greater_is_better = greater_is_better
+        self.name = name
         self._function = function
         self._rows = rows
         self._link = objective.link
@@ -240,21 +242,20 @@ class _Pooled:
         return float(summed_terms.view(np.float64)[0])
 
 
-def _users_function(metric: MetricFunction, rows: EvalRows) -> Callable[[Floats], float]:
-    labels, weights = rows.pooled_labels, rows.pooled_weights
-    options = {} if weights is None else {"sample_weight": weights}
+class _Custom(_Pooled):
+    def __init__(self, metric: CustomMetric, rows: EvalRows, objective: Objective) -> None:
+        labels, weights = rows.pooled_labels, rows.pooled_weights
+        super().__init__(metric.name, lambda p: metric(labels, p, weights), rows, objective)
+        self._metric = metric
+        self._has_run = False
 
-    def evaluate(predictions: Floats) -> float:
-        result = metric(labels, predictions, **options)
-        try:
-            return float(result)
-        except (TypeError, ValueError):
-            raise TypeError(
-                f"The eval_metric {metric_name(metric)!r} must return one number; "
-                f"got {type(result).__name__}."
-            ) from None
-
-    return evaluate
+    def local_terms(self) -> Integers:
+        terms = super().local_terms()
+        if not self._has_run:  # Its first result may give its name and direction, on rank 0.
+            own = [self._metric.name, self._metric.greater_is_better]
+            self.name, self.greater_is_better = self._rows.group.allgather_json(own)[0]
+            self._has_run = True
+        return terms
 
 
 def _curve_area(name: str, rows: EvalRows) -> Callable[[Floats], float]:
@@ -268,13 +269,27 @@ def _curve_area(name: str, rows: EvalRows) -> Callable[[Floats], float]:
 
 
 def make_metric(
-    metric: str | MetricFunction, rows: EvalRows, params: TrainParams, objective: Objective
+    metric: str | MetricFunction,
+    rows: EvalRows,
+    params: TrainParams,
+    objective: Objective,
+    classes: np.ndarray | None = None,
 ) -> Metric:
     if not isinstance(metric, str):
-        greater_is_better = bool(getattr(metric, "greater_is_better", False))
-        return _Pooled(_users_function(metric, rows), greater_is_better, rows, objective)
+        return _Custom(CustomMetric(metric, classes), rows, objective)
     if metric in _CURVES:
-        return _Pooled(_curve_area(metric, rows), True, rows, objective)
+        return _Pooled(metric, _curve_area(metric, rows), rows, objective)
     if ndcg := _NDCG.fullmatch(metric):
-        return _Ndcg(int(ndcg[1]) if ndcg[1] else None, rows)
+        return _Ndcg(metric, int(ndcg[1]) if ndcg[1] else None, rows)
     return _Mean(metric, rows, params, objective)
+
+
+def measure(metrics: Sequence[Metric], group: Group) -> list[float]:
+    """The metrics' present values, by one all-reduce."""
+    terms = [metric.local_terms() for metric in metrics]
+    summed = group.allreduce(np.concatenate(terms))
+    values = []
+    for metric, own in zip(metrics, terms, strict=True):
+        values.append(metric.value(summed[: len(own)]))
+        summed = summed[len(own) :]
+    return values

@@ -11,7 +11,7 @@ from gbdist.data.targets import EncodedRows
 from gbdist.model.forest import Forest
 from gbdist.model.model import History
 from gbdist.training.group import Group
-from gbdist.training.metrics.base import EvalRows, Metric, make_metric, metric_name
+from gbdist.training.metrics.base import EvalRows, Metric, check_distinct, make_metric, measure
 from gbdist.training.objectives.base import Objective
 from gbdist.training.params import TrainParams
 from gbdist.training.progress import BoostingState
@@ -26,6 +26,7 @@ class Evaluation:
         params: TrainParams,
         objective: Objective,
         evals: Sequence[EncodedRows],
+        classes: np.ndarray | None,
         start: BoostingState,
         group: Group,
         backend: Backend,
@@ -33,6 +34,7 @@ class Evaluation:
         self._params = params
         self._objective = objective
         self._evals = evals
+        self._classes = classes
         self._group = group
         self._backend = backend
         self._patience = params.early_stopping_rounds if evals else None
@@ -41,19 +43,24 @@ class Evaluation:
             self._catch_up(start)
 
     def _restart(self, base_score: Floats) -> None:
+        params, objective = self._params, self._objective
         self._sets = [
             self._open(f"validation_{index}", data, base_score)
             for index, data in enumerate(self._evals)
         ]
-        self._metrics: dict[tuple[str, str], Metric] = {
-            (rows.name, metric_name(metric)): make_metric(
-                metric, rows, self._params, self._objective
-            )
+        # Each with the name of its eval set. The last decides early stopping.
+        self._metrics: list[tuple[str, Metric]] = [
+            (rows.name, make_metric(metric, rows, params, objective, self._classes))
             for rows in self._sets
-            for metric in self._params.eval_metric or [self._objective.default_metric]
-        }
+            for metric in params.eval_metric or [objective.default_metric]
+        ]
         self._rounds: list[list[float]] = []  # For each round, the value of each metric.
         self._best = (math.inf, 0)
+        # The objective's own metric, as a second opinion on the one that decides.
+        self._loss: Metric | None = None
+        if self._patience is not None and self._metrics[-1][1].name != objective.default_metric:
+            self._loss = make_metric(objective.default_metric, self._sets[-1], params, objective)
+            self._first_loss = _as_loss(self._loss, *measure([self._loss], self._group))
 
     def _open(self, name: str, rows: EncodedRows, base_score: Floats) -> EvalRows:
         data = rows.targets
@@ -68,13 +75,15 @@ class Evaluation:
     def _catch_up(self, start: BoostingState) -> None:
         """Take over the history if it ends where these sets and metrics stand, else redo it."""
         forest = start.forest
-        curves = [start.history.get(name, {}).get(metric, []) for name, metric in self._metrics]
-        if all(len(curve) == forest.n_rounds for curve in curves):
-            if np.array_equal(self._score(forest), [curve[-1] for curve in curves], equal_nan=True):
-                for values in zip(*curves, strict=True):
-                    self._record(list(values))
-                return
-            self._restart(forest.base_score)
+        latest = self._score(forest)
+        curves = [start.history.get(name, {}).get(each.name, []) for name, each in self._metrics]
+        if all(len(curve) == forest.n_rounds for curve in curves) and np.array_equal(
+            latest, [curve[-1] for curve in curves], equal_nan=True
+        ):
+            for values in zip(*curves, strict=True):
+                self._record(list(values))
+            return
+        self._restart(forest.base_score)
         for index in range(forest.n_rounds):
             self.add_round(forest.rounds(index, index + 1))
         if self.has_stopped:
@@ -90,23 +99,19 @@ class Evaluation:
         self._record(values)
         latest: dict[str, dict[str, float]] = {rows.name: {} for rows in self._sets}
         for (name, metric), value in zip(self._metrics, values, strict=True):
-            latest[name][metric] = value
+            latest[name][metric.name] = value
         return latest
 
     def _score(self, trees: Forest) -> list[float]:
         for rows in self._sets:
             rows.evaluator.add_trees(trees)
-        terms = [metric.local_terms() for metric in self._metrics.values()]
-        summed = self._group.allreduce(np.concatenate(terms))
-        values = []
-        for metric, own in zip(self._metrics.values(), terms, strict=True):
-            values.append(metric.value(summed[: len(own)]))
-            summed = summed[len(own) :]
+        values = measure([metric for _, metric in self._metrics], self._group)
+        if not self._rounds:
+            check_distinct([each.name for name, each in self._metrics if name == "validation_0"])
         return values
 
     def _record(self, values: list[float]) -> None:
-        deciding = next(reversed(self._metrics.values()))
-        loss = -values[-1] if deciding.greater_is_better else values[-1]
+        loss = _as_loss(self._metrics[-1][1], values[-1])
         if loss < self._best[0]:  # A tie is no progress, and nor is NaN.
             self._best = (loss, len(self._rounds))
         self._rounds.append(values)
@@ -119,17 +124,41 @@ class Evaluation:
     def has_stopped(self) -> bool:
         return self._patience is not None and len(self._rounds) - self._best[1] > self._patience
 
-    def warn_if_blind(self) -> None:
-        """Say so if early stopping never had a number to go by."""
-        if self.best_iteration is not None and self._best[0] == math.inf:
-            name, metric = next(reversed(self._metrics))
+    def warn_if_misled(self) -> None:
+        """Say so if the deciding metric never had a value, or ran against the loss throughout."""
+        if self.best_iteration is None:
+            return
+        name, metric = self._metrics[-1]
+        first, last = self._rounds[0][-1], self._rounds[-1][-1]
+        if self._best[0] == math.inf:
             warn(
-                f"Early stopping kept only the first round, because {metric} on {name} was "
-                f"never finite (last {self._rounds[-1][-1]}). Choose another eval_metric."
+                f"Early stopping kept only the first round, because {metric.name} on {name} was "
+                f"never finite (last {last}). Choose another eval_metric."
+            )
+        elif (
+            self._loss is not None
+            and 5 * self.best_iteration < len(self._rounds)  # Noise may delay the best a little.
+            and all(
+                _as_loss(metric, values[-1]) >= _as_loss(metric, first)
+                for values in self._rounds[len(self._rounds) // 5 + 1 :]
+            )
+            and _as_loss(metric, last) > _as_loss(metric, first)
+            and _as_loss(self._loss, *measure([self._loss], self._group)) < self._first_loss
+        ):
+            better = "higher" if metric.greater_is_better else "lower"
+            warn(
+                f"Early stopping kept only {self.best_iteration + 1} round(s), because "
+                f"{metric.name} on {name} went from {first:.4g} to {last:.4g}, and {better} counts "
+                f"as better. Yet {self._loss.name} improved. Choose another eval_metric, or have "
+                "your function return (name, value, higher_is_better)."
             )
 
     def history(self, since: int) -> History:
         history: History = {rows.name: {} for rows in self._sets}
         for index, (name, metric) in enumerate(self._metrics):
-            history[name][metric] = [values[index] for values in self._rounds[since:]]
+            history[name][metric.name] = [values[index] for values in self._rounds[since:]]
         return history
+
+
+def _as_loss(metric: Metric, value: float) -> float:
+    return -value if metric.greater_is_better else value

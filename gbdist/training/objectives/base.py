@@ -57,6 +57,10 @@ class Objective:
         """The best constant raw score of each output, over all ranks' rows."""
         return np.array([weights.mean(targets.labels, group)])
 
+    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+        """The best constant to add to each output's margins, over all ranks' rows."""
+        return np.array([weights.mean(labels - margins[0], group)])
+
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
     ) -> Callable[[], None]:
@@ -65,6 +69,10 @@ class Objective:
         The trainer computes them itself unless `kind` is SUPPLIED.
         """
         return lambda: None
+
+    def find_fault(self, group: Group) -> str | None:
+        """After the last round, what was wrong with the derivatives. All ranks call it."""
+        return None
 
     def overflow_message(self, iteration: int) -> str:
         return (

@@ -7,10 +7,13 @@ from gbdist.backends.records import LossKind
 from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import log
 from gbdist.numerics.exact_sums import chunks
+from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import LEAST_MEAN, Objective
 from gbdist.training.params import TrainParams
 from gbdist.training.weights import Weights
+
+_MAX_INTERCEPT_STEPS = 50
 
 
 class LogLoss(Objective):
@@ -32,9 +35,30 @@ class LogLoss(Objective):
         self.bounds, self.child_weight = (1.0, factor / 4), factor / 2
 
     def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        return self._scores_of(self._class_shares(targets.labels, weights, group))
+
+    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+        # Iterative proportional fitting: shift the scores until the mean prediction is right.
+        wanted = self._scores_of(self._class_shares(labels, weights, group))
+        intercept = np.zeros(self.n_outputs)
+        for _ in range(_MAX_INTERCEPT_STEPS):
+            predicted = apply_link(self.link, margins + intercept[:, None])
+            means = [weights.mean(each, group) for each in predicted]
+            step = wanted - self._scores_of(
+                np.array(means if means[1:] else [1 - means[0], *means])
+            )
+            intercept += step
+            if not np.abs(step).max() > 1e-6:
+                break
+        return intercept
+
+    def _class_shares(self, labels: Floats, weights: Weights, group: Group) -> Floats:
         totals = np.zeros(max(self.n_outputs, 2), np.int64)
-        for rows in chunks(targets.n_rows):
-            np.add.at(totals, targets.labels[rows].astype(np.intp), weights.fixed_point(rows))
+        for rows in chunks(len(labels)):
+            np.add.at(totals, labels[rows].astype(np.intp), weights.fixed_point(rows))
         group.allreduce(totals)
-        logs = log(np.maximum(totals / totals.sum(), LEAST_MEAN))
+        return totals / totals.sum()
+
+    def _scores_of(self, shares: Floats) -> Floats:
+        logs = log(np.maximum(shares, LEAST_MEAN))
         return logs if self.link == "softmax" else logs[1:] - logs[:1]

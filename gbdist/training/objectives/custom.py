@@ -14,6 +14,8 @@ from gbdist.training.params import ObjectiveFunction
 from gbdist.training.weights import Weights
 
 _MAX_START_TRIALS = 24
+_WATCHED_ROWS = 1 << 14  # Of each rank, evenly spaced, so that watching costs little.
+_DIVERGED = 10.0  # The growth of the gradients over a fit that no sound loss shows.
 
 
 class CustomObjective(Objective):
@@ -23,26 +25,78 @@ class CustomObjective(Objective):
 
     def __init__(self, function: ObjectiveFunction, usual: Objective) -> None:
         self._function, self._usual = function, usual
+        self._watch = _DerivativeWatch()
         self.task, self.link = usual.task, usual.link
         self.n_outputs, self.default_metric = usual.n_outputs, usual.default_metric
 
     def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
         if self.task != "regression":
             return self._usual.base_score(targets, weights, group)
-        return np.array([_stationary_point(self._function, targets.labels, weights, group)])
+        return self.intercept(np.zeros((1, targets.n_rows)), targets.labels, weights, group)
+
+    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+        if self.task != "regression":
+            return self._usual.intercept(margins, labels, weights, group)
+        return np.array([_stationary_point(self._function, margins, labels, weights, group)])
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
     ) -> Callable[[], None]:
-        return lambda: trainer.supply_derivatives(
-            *_call(self._function, targets.labels, trainer.scores())
-        )
+        def supply() -> None:
+            gradients, hessians = _call(self._function, targets.labels, trainer.scores())
+            self._watch.add_round(gradients, hessians)
+            trainer.supply_derivatives(gradients, hessians)
+
+        return supply
+
+    def find_fault(self, group: Group) -> str | None:
+        return self._watch.find_fault(group)
 
     def overflow_message(self, iteration: int) -> str:
         return (
             f"In round {iteration} the objective returned a gradient or hessian that is not "
             "finite, or a hessian too small to divide by. Return finite gradients and positive "
             "hessians for any raw score."
+        )
+
+
+class _DerivativeWatch:
+    """Notices hessians that make Newton's steps unsound."""
+
+    def __init__(self) -> None:
+        self._least_hessian = math.inf
+        # The absolute gradients of the sampled rows: of all, and of those with no curvature.
+        self._totals = np.zeros(2)
+        self._first_size: float | None = None
+        self._last_size = 0.0
+
+    def add_round(self, gradients: Floats, hessians: Floats) -> None:
+        rows = slice(None, None, 1 + gradients.shape[1] // _WATCHED_ROWS)
+        sizes, hessians = np.abs(gradients[:, rows]), hessians[:, rows]
+        self._least_hessian = min(self._least_hessian, hessians.min(initial=math.inf))
+        self._last_size = float(sizes.sum())
+        self._totals += self._last_size, sizes[hessians <= 0].sum()
+        if self._first_size is None:
+            self._first_size = self._last_size
+
+    def find_fault(self, group: Group) -> str | None:
+        sums = np.array([*self._totals, self._first_size or 0.0, self._last_size])
+        total, flat, first, last = group.allreduce(sums)
+        least = group.allreduce(np.array([self._least_hessian]), "min")[0]
+        if least < 0:
+            cause = f"The objective returned negative hessians, down to {least:.3g}"
+        elif flat > total / 2:
+            cause = "The objective's hessians were 0 for most of its gradients"
+        elif last > _DIVERGED * first > 0:
+            cause = (
+                f"The objective's gradients grew {last / first:.3g}-fold, as when its hessians are "
+                "too small or its gradients have the wrong sign"
+            )
+        else:
+            return None
+        return (
+            f"{cause}, so the leaves' steps are unsound. Return a positive stand-in such as "
+            "numpy.maximum(hessian, abs(gradient)), or limit the steps with max_delta_step."
         )
 
 
@@ -72,7 +126,7 @@ def _call(function: ObjectiveFunction, labels: Floats, scores: Floats) -> tuple[
 
 
 def _stationary_point(
-    function: ObjectiveFunction, labels: Floats, weights: Weights, group: Group
+    function: ObjectiveFunction, margins: Floats, labels: Floats, weights: Weights, group: Group
 ) -> float:
     """The constant at which the mean gradient is 0, by Newton's method with step halving.
 
@@ -81,7 +135,7 @@ def _stationary_point(
 
     def derivatives_at(score: float) -> tuple[float, float]:
         with np.errstate(all="ignore"):  # A trial may overshoot, and is then rejected.
-            gradients, hessians = _call(function, labels, np.full((1, len(labels)), score))
+            gradients, hessians = _call(function, labels, margins + score)
         return weights.mean(gradients[0], group), weights.mean(hessians[0], group)
 
     score, shrinkage = 0.0, 1.0

@@ -26,6 +26,9 @@ class LambdaRank(Objective):
     def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
         return np.zeros(1)  # A constant changes no order.
 
+    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+        return np.zeros(1)
+
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
     ) -> Callable[[], None]:

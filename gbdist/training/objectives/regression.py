@@ -7,7 +7,7 @@ import numpy as np
 from gbdist.backends.protocol import Floats
 from gbdist.backends.records import LossKind
 from gbdist.data.targets import Targets
-from gbdist.numerics.arithmetic import log
+from gbdist.numerics.arithmetic import exp, log
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import LEAST_MEAN, Objective, refuse_negative_labels
 from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
@@ -27,6 +27,14 @@ class _Refitted(Objective):
     def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
         labels = LabelResiduals(targets.labels, weights)
         return np.array([refitter.value_of_labels(labels, group) for refitter in self.refitters])
+
+    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+        return np.array(
+            [
+                refitter.value_of_labels(LabelResiduals(labels - own, weights), group)
+                for refitter, own in zip(self.refitters, margins, strict=True)
+            ]
+        )
 
 
 class AbsoluteError(_Refitted):
@@ -61,6 +69,7 @@ class Quantile(_Refitted):
 
 class _LogLink(Objective):
     link = "exp"
+    power: float  # Of the mean, in the variance.
     # A Newton step has no bound here: a leaf of small gamma labels could ask for any.
     max_step = 1.0
 
@@ -71,17 +80,24 @@ class _LogLink(Objective):
     def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
         return log(np.array([weights.mean(targets.labels, group) or LEAST_MEAN]))
 
+    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+        observed = weights.mean(labels * exp((1 - self.power) * margins[0]), group)
+        expected = weights.mean(exp((2 - self.power) * margins[0]), group)
+        return log(np.array([observed / expected if observed and expected else LEAST_MEAN]))
+
 
 class Poisson(_LogLink):
     name = "poisson"
     kind = LossKind.POISSON
     default_metric = "poisson_deviance"
+    power = 1.0
 
 
 class Gamma(_LogLink):
     name = "gamma"
     kind = LossKind.GAMMA
     default_metric = "gamma_deviance"
+    power = 2.0
 
     @classmethod
     def check_labels(cls, labels: Floats) -> None:
@@ -98,4 +114,4 @@ class Tweedie(_LogLink):
     default_metric = "tweedie_deviance"
 
     def __init__(self, params: TrainParams, n_classes: int) -> None:
-        self.parameter = params.tweedie_power
+        self.parameter = self.power = params.tweedie_power

@@ -36,7 +36,7 @@ def tree_rules(
     min_samples_leaf = params.min_samples_leaf if params.min_samples_leaf > 1 else 0
     derived = {
         "min_child_weight": params.min_child_weight * objective.child_weight,
-        "max_step": objective.max_step,
+        "max_step": params.max_delta_step or objective.max_step,
         "category_smoothing": _CATEGORY_SMOOTHING,
         "min_samples_leaf": min_samples_leaf,
         "weight_exponent": weight_exponent,

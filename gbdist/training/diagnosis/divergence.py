@@ -1,0 +1,108 @@
+"""Notices a fit whose steps overshot, or whose predictions are far off in total."""
+
+import math
+from contextlib import closing
+
+import numpy as np
+
+from gbdist.backends import open_backend
+from gbdist.backends.protocol import Floats, Trainer
+from gbdist.backends.records import LossKind
+from gbdist.model.forest import Forest
+from gbdist.training.group import Group
+from gbdist.training.metrics.base import EvalRows, make_metric, measure
+from gbdist.training.params import TrainParams
+from gbdist.training.prepare.datasets import TrainingData
+
+# A leaf that multiplies the odds or the mean by over e ** 3 may have overshot.
+_LARGE_LEAF = 3.0
+# One that does so by over e ** 10, on less curvature than a single even row has, did overshoot.
+_WILD_LEAF = 10.0
+_SMALL_CURVATURE = 0.25
+_LIMIT_STEPS = (
+    "Leaves with small hessians take such steps, as when a class is rare. Set max_delta_step=1, or "
+    "raise reg_lambda or min_child_weight."
+)
+# The step that is still due, in log units or in standard deviations, at which totals are far off.
+_FAR_OFF = 0.1
+
+
+def why_it_diverged(
+    forest: Forest,
+    trainer: Trainer,
+    params: TrainParams,
+    data: TrainingData,
+    group: Group,
+) -> str | None:
+    """None unless the training loss ended above its start, or a leaf overshot. All ranks call it.
+
+    The rows are scored only if the trees give cause for it, so an ordinary fit pays nothing.
+    """
+    objective, targets, weights = data.objective, data.targets, data.weights
+    if objective.task == "ranking" or (objective.kind, objective.link) == (
+        LossKind.SUPPLIED,
+        "identity",
+    ):
+        return None  # There is no loss here that a metric could measure.
+    values = forest.nodes["value"]
+    largest = max(values.max(initial=0), -values.min(initial=0))
+    has_large_leaf = objective.link in ("exp", "sigmoid", "softmax") and largest > _LARGE_LEAF
+    if not (has_large_leaf or params.learning_rate > 1):
+        return None
+
+    def loss_at(scores: Floats) -> float:
+        with closing(open_backend(None, 1)) as host:
+            no_columns = np.empty((targets.n_rows, 0))
+            evaluator = host.evaluator(no_columns, targets.labels, weights.values, scores)
+            rows = EvalRows("the training rows", targets, weights, evaluator, group)
+            return measure([make_metric(objective.default_metric, rows, params, objective)], group)[
+                0
+            ]
+
+    first = loss_at(forest.base_score[:, None] if targets.margins is None else targets.margins)
+    last = loss_at(trainer.scores())
+    if not last <= first:
+        remedy = "Lower learning_rate." if params.learning_rate > 1 else _LIMIT_STEPS
+        return (
+            f"{objective.default_metric} on the training rows rose from {first:.3g} to {last:.3g}, "
+            f"and a leaf moved the raw score by {largest:.3g}. {remedy}"
+        )
+    # The training rows may gain from such a leaf, but new rows that land in it lose more.
+    is_flat = forest.nodes["cover"] + params.reg_lambda < _SMALL_CURVATURE
+    if has_large_leaf and (wildest := np.abs(values[is_flat]).max(initial=0)) > _WILD_LEAF:
+        return f"a leaf moved the raw score by {wildest:.3g}. {_LIMIT_STEPS}"
+    return None
+
+
+def why_totals_are_off(
+    forest: Forest, params: TrainParams, data: TrainingData, group: Group
+) -> str | None:
+    """None unless the rounds were too few to make up for margins that lack an intercept.
+
+    The root of each last tree holds the step that all rows together still asked for.
+    """
+    objective, targets = data.objective, data.targets
+    if targets.margins is None or objective.kind == LossKind.SUPPLIED or not forest.n_trees:
+        return None
+    if params.margin_intercept:
+        return None
+    roots = forest.nodes.take(forest.tree_starts[-1 - objective.n_outputs : -1])
+    root = roots[np.abs(roots["value"]).argmax()]
+    due = root["value"] * (1 / params.learning_rate - 1)
+    if objective.link in ("identity", "sorted"):
+        residuals = targets.labels - targets.margins[0]
+        mean = group.allreduce(np.array([residuals.sum()]))[0] / targets.total_rows
+        squares = group.allreduce(np.array([np.square(residuals - mean).sum()]))[0]
+        unit, information = math.sqrt(squares / targets.total_rows), targets.total_rows
+    else:
+        unit, information = 1.0, root["cover"]
+    # The second bound is the noise of a step from few rows, or from rows that are fitted already.
+    if params.learning_rate >= 1 or abs(due) <= unit * max(
+        _FAR_OFF, 3 / math.sqrt(information or 1e-300)
+    ):
+        return None
+    return (
+        f"they are too {'low' if due > 0 else 'high'} on average, by {abs(due):.2g} or so in the "
+        "raw score. With base_margin a fit has no intercept, and its rounds have not made up for "
+        "that. Set margin_intercept=True, or train for more rounds."
+    )
