@@ -1,5 +1,7 @@
 """Row weights, on a scale that suits integer sums."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
@@ -10,10 +12,12 @@ from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import GRADIENT_BITS
 from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import fixed_point_weights
-from gbdist.numerics.exact_sums import binary_exponent, exact_sum, weighted_mean
+from gbdist.numerics.exact_sums import binary_exponent, chunks, exact_sum, weighted_mean
 from gbdist.training.group import Group
 
-_SUM_BITS = 62
+SUM_BITS = 62  # No sum of fixed-point terms reaches 2 ** SUM_BITS.
+
+RowValues = Callable[[slice], Floats]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ class Weights:
             return cls(None, 0, Fraction(data.total_rows))
         total = exact_sum(data.weights, group)
         wanted = max(0, -binary_exponent(total / data.total_rows))
-        exponent = min(wanted, _SUM_BITS - GRADIENT_BITS - 1 - binary_exponent(total))
+        exponent = min(wanted, SUM_BITS - GRADIENT_BITS - 1 - binary_exponent(total))
         values = np.ldexp(data.weights, exponent) if exponent else data.weights
         return cls(values, exponent, total * Fraction(2) ** exponent)
 
@@ -47,6 +51,41 @@ class Weights:
         if self.values is None:
             return np.int64(1 << GRADIENT_BITS)
         return fixed_point_weights(self.values[rows])
+
+    def fixed_point_terms(
+        self, values: RowValues, n_rows: int, group: Group, *, may_widen: bool
+    ) -> RowValues:
+        """The rows' weighted values as whole numbers, on a scale that all ranks share.
+
+        Values are rounded to 24 bits of the largest, and then weighted. If that would turn a
+        quarter of the rows or of their weight to 0, and `may_widen`, they are weighted first and
+        rounded on the finest scale at which their sum fits 64 bits.
+        """
+        peak = max((np.abs(values(rows)).max() for rows in chunks(n_rows)), default=0.0)
+        shift = GRADIENT_BITS - math.frexp(group.allreduce(np.array([peak]), "max")[0])[1]
+
+        def scaled(rows: slice) -> Floats:
+            return np.ldexp(values(rows), shift)
+
+        def weighted(terms: Floats, rows: slice) -> Floats:
+            return terms if self.values is None else terms * self.values[rows]
+
+        if not (may_widen and self._many_round_to_zero(scaled, n_rows, group)):
+            return lambda rows: np.rint(weighted(np.rint(scaled(rows)), rows))
+        everything = slice(0, n_rows)
+        total = exact_sum(np.abs(weighted(scaled(everything), everything)), group)
+        spare = SUM_BITS - 2 - binary_exponent(total) if total else 0
+        return lambda rows: np.rint(np.ldexp(weighted(scaled(rows), rows), spare))
+
+    def _many_round_to_zero(self, values: RowValues, n_rows: int, group: Group) -> bool:
+        sums = np.zeros(3, np.int64)
+        for rows in chunks(n_rows):
+            sizes = np.abs(values(rows))
+            lost = (sizes > 0) & (sizes <= 0.5)
+            weight = np.sum(lost * self.fixed_point(rows)) if lost.any() else 0
+            sums += np.array([len(lost), np.count_nonzero(lost), weight])
+        total_rows, lost_rows, lost_weight = group.allreduce(sums).tolist()
+        return 4 * lost_rows >= total_rows or 4 * lost_weight >= self.total * 2**GRADIENT_BITS
 
     def mean(self, values: Floats, group: Group) -> float:
         """The weighted mean of one value for each row of each rank."""

@@ -15,7 +15,7 @@ from gbdist.backends.records import COLUMN
 from gbdist.data.device import value_type
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.data.targets import Targets
-from gbdist.numerics import Integers
+from gbdist.numerics import Floats, Integers
 from gbdist.training.binning.summary import WIDE_DATA_BINS, Summary
 from gbdist.training.group import Group
 
@@ -80,11 +80,24 @@ def _bin_for_each_value(
     return Edges(columns[fits], found.n_bins[fits], found.edges[np.repeat(fits, found.n_bins)])
 
 
+def _cap_giants(weights: Floats, max_bin: int) -> Floats:
+    """Lower a few weights so large that the others would all round to the same integer.
+
+    A capped row still outweighs all but the `max_bin` heaviest together, so it keeps its own bin.
+    """
+    if len(weights) <= max_bin:
+        return weights
+    lighter = float(np.partition(weights, -max_bin)[-max_bin])
+    if lighter >= weights.max() * 2.0 ** (2 - _WEIGHT_BITS):
+        return weights
+    return np.minimum(weights, lighter * len(weights))
+
+
 def _agree_on_sample(summary: Summary, targets: Targets, max_bin: int, group: Group) -> Sample:
     size, n_columns, whole = summary.sample_size, summary.size.n_columns, None
     if targets.weights is not None:
         # Integers add up alike in any order, and whole weights stay in exact proportion.
-        real = group.concatenate(targets.weights[summary.sample_rows])
+        real = _cap_giants(group.concatenate(targets.weights[summary.sample_rows]), max_bin)
         scaled = np.ldexp(real, _WEIGHT_BITS - np.frexp(real.max())[1])
         whole = np.maximum(np.rint(scaled), 1).astype(np.int64)
     types = [

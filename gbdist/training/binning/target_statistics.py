@@ -8,7 +8,7 @@ integer sums for each bucket and level, so nothing is sorted across ranks.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.protocol import Floats, Integers
-from gbdist.backends.records import GRADIENT_BITS, MAX_CATEGORY_BINS, LossKind
+from gbdist.backends.records import MAX_CATEGORY_BINS, LossKind
 from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.draws import Purpose, draw, key_for
@@ -26,10 +26,9 @@ from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
 from gbdist.training.prepare.datasets import TrainingData
-from gbdist.training.weights import Weights
+from gbdist.training.weights import RowValues, Weights
 
 Bytes = NDArray[np.uint8]
-RowValues = Callable[[slice], Floats]
 
 _BY_SIZE, _BY_WIDTH = 128, 128  # The bins of a statistic; see `_edges`.
 _MIN_BUCKETS, _MAX_BUCKETS, _MAX_CELLS = 8, 64, 1 << 21
@@ -81,7 +80,6 @@ class _TargetEncoder:
 
     def __init__(self, data: TrainingData, most_levels: int, seed: int, group: Group) -> None:
         train = data.targets
-        self._weights = data.weights
         self._group = group
         self.n_buckets = min(max(_MAX_CELLS // most_levels, _MIN_BUCKETS), _MAX_BUCKETS)
         self.buckets = np.empty(train.n_rows, np.uint8)
@@ -89,8 +87,12 @@ class _TargetEncoder:
         for rows in chunks(train.n_rows):
             bits = draw(key, train.global_rows(rows.start, rows.stop))
             self.buckets[rows] = bits % np.uint64(self.n_buckets)
-        self._residuals, self._exposure = _residuals_and_exposure(
-            train, data.weights, data.objective, group
+        residuals, exposure = _residuals_and_exposure(train, data.weights, data.objective, group)
+        # A class's residual is tiny only where the margins already have it right.
+        may_widen = data.objective.task != "classification"
+        self._exposure, *self._residuals = (
+            data.weights.fixed_point_terms(values, train.n_rows, group, may_widen=may_widen)
+            for values in (exposure, *residuals)
         )
 
     def statistics(self, feature: int, codes: np.ndarray, n_levels: int) -> list[Statistic]:
@@ -126,18 +128,13 @@ class _TargetEncoder:
         return bins
 
     def _sum_cells(
-        self, codes: np.ndarray, n_levels: int, values: RowValues, least: float = -math.inf
+        self, codes: np.ndarray, n_levels: int, terms: RowValues, least: float = -math.inf
     ) -> Integers:
-        """(buckets, levels) weighted sums of the values, in fixed point."""
-        peak = max((np.abs(values(rows)).max() for rows in chunks(len(codes))), default=0.0)
-        shift = GRADIENT_BITS - math.frexp(self._group.allreduce(np.array([peak]), "max")[0])[1]
+        """(buckets, levels) sums of the rows' fixed-point terms."""
         sums = np.zeros(self.n_buckets * n_levels, np.int64)
         for rows in chunks(len(codes)):
-            terms = np.rint(np.ldexp(values(rows), shift))
-            if (weights := self._weights.of_rows(rows)) is not None:
-                terms = np.rint(terms * weights)
             cells = self.buckets[rows] * np.int64(n_levels) + codes[rows]
-            np.add.at(sums, cells, np.maximum(terms, least).astype(np.int64))
+            np.add.at(sums, cells, np.maximum(terms(rows), least).astype(np.int64))
         return self._group.allreduce(sums).reshape(self.n_buckets, n_levels)
 
 

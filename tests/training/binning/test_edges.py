@@ -156,3 +156,11 @@ def test_too_many_bins_are_refused(monkeypatch):
     monkeypatch.setattr(binning, "MAX_TOTAL_BINS", 100)
     with pytest.raises(ValueError, match=r"need 150 bins in all.*Lower max_bin"):
         bins_of(np.arange(150.0).reshape(50, 3))
+
+
+def test_one_huge_weight_leaves_the_others_their_proportions():
+    x = np.arange(4000.0)
+    weights = np.where(x < 2000, 1.0, 9.0)
+    weights[0] = 1e12
+    edges = edges_of(bins_of(x[:, None], 101, weights=weights, ranks=2))
+    assert edges[0] == 0.5 and np.count_nonzero(edges < 2000) == pytest.approx(11, abs=1)
