@@ -96,10 +96,11 @@ def fit(
     **settings,
 ):
     """The BoostingState, after checking that every rank has the same."""
-    params, objective = params_of(**{"max_depth": 3, "learning_rate": 0.3} | settings)
+    params, _ = params_of(**{"max_depth": 3, "learning_rate": 0.3} | settings)
 
     def run(group):
         n_classes = settings.get("n_classes", 0)
+        objective = make_objective(params, n_classes)
         data = training_data(rows, evals, params, objective, group, source_of, n_classes)
         with closing(open_backend(gpu_of(group.rank) if gpu else None, 1, group.comm)) as backend:
             binned = bin_rows(params, data, group, backend, start)
