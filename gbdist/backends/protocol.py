@@ -222,17 +222,19 @@ class Trainer(Protocol):
     def pack_histograms(self, width: int, bounds: Buffer | None) -> LocalHistograms:
         """What was built, in the form in which it travels. Only if distributed."""
 
-    def find_splits(self, width: int, sums: Buffer | None) -> Buffer:
+    def find_splits(self, width: int, sums: Buffer | None) -> Buffer | None:
         """Get the other siblings' histograms by subtraction, and search this rank's columns.
 
         `sums` is what this rank got of all ranks' `LocalHistograms`, or None if not distributed.
-        The result holds candidate SPLIT records for each node.
+        The result is each node's candidate SPLIT records. Unless the histograms were scattered,
+        no other rank needs those, so the trainer may keep them and return None.
         """
 
-    def apply_splits(self, width: int, splits: Buffer) -> None:
+    def apply_splits(self, width: int, splits: Buffer | None) -> None:
         """Give each node its best candidate, open the next nodes, and divide their rows.
 
-        If the histograms were scattered, `splits` is all ranks' candidates, in rank order.
+        `splits` is the result of `find_splits`: of all ranks, in rank order, if the histograms
+        were scattered.
         """
 
     # Once a tree, at its end.

@@ -112,16 +112,18 @@ class CpuTrainer:
         self._native.pack(self._words)
         return LocalHistograms(self._words[:size], scatter=True)
 
-    def find_splits(self, width: int, sums: Integers | None) -> NDArray[np.uint8]:
-        # A trainer that is not distributed has searched each histogram as soon as it was built.
-        if sums is not None:
-            self._native.search_owned(sums)
+    def find_splits(self, width: int, sums: Integers | None) -> NDArray[np.uint8] | None:
+        if sums is None:
+            return None  # With no other ranks, each histogram was searched as soon as it was built.
         splits = np.empty(2 * width * SPLIT.itemsize, np.uint8)
-        self._native.best_splits(splits)
+        self._native.search_owned(sums, splits)
         return splits
 
-    def apply_splits(self, width: int, splits: NDArray[np.uint8]) -> None:
-        self._native.apply_splits(splits)
+    def apply_splits(self, width: int, splits: NDArray[np.uint8] | None) -> None:
+        if splits is None:
+            self._native.apply_own_splits()
+        else:
+            self._native.apply_splits(splits)
 
     def finish_tree(self, *, add_to_scores: bool) -> GrownTree:
         if add_to_scores:

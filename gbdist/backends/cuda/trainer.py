@@ -68,7 +68,6 @@ class CudaTrainer:
         step_size = schedule.max_width * self._per_task * self._builder.largest_size
         self._built = stream.device.empty(_ROOT_SUMS + step_size, np.int64)
         stream.memset(self._built)
-        self._candidates = stream.device.empty(2 * max(self._scan_warps, schedule.max_width), SPLIT)
         self._tree = self._allocate_tree(rows, spec)
         self._tree.update(rows=data.storage.record)
         self._nodes = NodeStore(stream, spec, rows.total_rows, self._tree)
@@ -119,16 +118,17 @@ class CudaTrainer:
         end = _ROOT_SUMS + count * self._builder.size
         return LocalHistograms(self._built[start:end], scatter=False)
 
-    def find_splits(self, width: int, sums: DeviceArray | None) -> DeviceArray:
+    def find_splits(self, width: int, sums: DeviceArray | None) -> None:
         # The all-reduce is in place, so `sums` is where the kernels already look.
         if self._at_root:
             self._on_tree("init_root", 1, 1)
             self._at_root = False
-        self._on_tree("scan_columns", (self._warps_per_task(width), width), WARP)
-        return self._candidates
+        # Each warp of the search gives one candidate for each node of its task.
+        warps = min(max(self._scan_warps // width, 1), self._builder.n_columns)
+        self._on_tree("scan_columns", (warps, width), WARP)
+        self._on_tree("choose_splits", 2 * width, WARP, np.int32(warps))
 
-    def apply_splits(self, width: int, splits: DeviceArray) -> None:
-        self._on_tree("choose_splits", 2 * width, WARP, np.int32(self._warps_per_task(width)))
+    def apply_splits(self, width: int, splits: DeviceArray | None) -> None:
         self._nodes.expect(width)
         max_leaves, max_width = self._schedule.max_leaves, self._schedule.max_width
         name, threads = ("open_best", max_leaves) if max_leaves else ("open_all", 2 * width)
@@ -164,10 +164,6 @@ class CudaTrainer:
 
     def _live_tasks(self) -> int:
         return 1 if self._at_root else self._nodes.live_tasks()
-
-    def _warps_per_task(self, width: int) -> int:
-        """Each warp of the search gives one candidate split for each node of its task."""
-        return min(max(self._scan_warps // width, 1), self._builder.n_columns)
 
     def _on_tree(self, name: str, grid: int | tuple[int, int], block: int, *args: object) -> None:
         self._stream.launch(self._kernels[name], grid, block, (self._tree, *args))
@@ -205,7 +201,7 @@ class CudaTrainer:
             built=self._built[_ROOT_SUMS:],
             slots=empty((self._n_slots, self._builder.largest_size), np.int64),
             lanes=self._builder.lanes,
-            candidates=self._candidates,
+            candidates=empty(2 * max(self._scan_warps, width), SPLIT),
             subtract=spec.schedule.subtract,
             max_width=width,
             max_leaves=spec.schedule.max_leaves,

@@ -4,8 +4,8 @@ from gbdist.backends.protocol import Buffer, Trainer
 from gbdist.training.group import Group
 
 
-def find_global_splits(trainer: Trainer, group: Group, width: int) -> Buffer:
-    """Sum the histograms that the ranks have built, and return the candidates of all columns.
+def find_global_splits(trainer: Trainer, group: Group, width: int) -> Buffer | None:
+    """Sum the histograms that the ranks have built, and search all columns between them.
 
     An all-reduce is one collective, so it has the least latency. A reduce-scatter sends half the
     bytes and divides the search among the ranks, but their results must then be gathered.
@@ -15,5 +15,7 @@ def find_global_splits(trainer: Trainer, group: Group, width: int) -> Buffer:
         group.allreduce(bounds)
     sums, scatter = trainer.pack_histograms(width, bounds)
     if scatter:
-        return group.concatenate(trainer.find_splits(width, group.reduce_scatter(sums)))
+        splits = trainer.find_splits(width, group.reduce_scatter(sums))
+        assert splits is not None
+        return group.concatenate(splits)
     return trainer.find_splits(width, group.allreduce(sums))

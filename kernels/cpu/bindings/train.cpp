@@ -51,11 +51,9 @@ void bind_tree_loop(nb::class_<Trainer>& t) {
   });
   t.def("n_tasks", [](const Trainer& self) { return self.tree.tasks.size(); });
   define(t, "build_histograms", [](Trainer& self) { self.step.build(); });
-  t.def("best_splits",
-        [](const Trainer& self, Output<u8> splits) { self.step.best_splits(as<Split>(splits)); });
+  define(t, "apply_own_splits", &Trainer::apply_own_splits);
   define(t, "apply_splits", [](Trainer& self, Input<u8> splits) {
-    self.adopt_splits(records<Split>(splits), splits.size() / sizeof(Split));
-    self.partition_rows();
+    self.apply_splits(records<Split>(splits), splits.size() / sizeof(Split));
   });
   t.def("n_nodes", [](const Trainer& self) { return self.tree.nodes.size(); });
   t.def("read_tree", [](const Trainer& self, Output<u8> nodes, Output<i64> counts) {
@@ -76,8 +74,10 @@ void bind_exchange(nb::class_<Trainer>& t) {
     return self.step.plan_words(as<const Sums>(bounds) + 1);
   });
   define(t, "pack", [](Trainer& self, Output<i64> words) { self.step.pack(words.data()); });
-  define(t, "search_owned",
-         [](Trainer& self, Input<i64> words) { self.step.search_owned(words.data()); });
+  define(t, "search_owned", [](Trainer& self, Input<i64> words, Output<u8> splits) {
+    self.step.search_owned(words.data());
+    self.step.best_splits(as<Split>(splits));
+  });
 }
 
 void bind_leaves(nb::class_<Trainer>& t) {

@@ -62,7 +62,7 @@ void Trainer::start_tree(i32 output, const TreeDraws& draws, const i32* columns,
                   n_columns);
 }
 
-void Trainer::adopt_splits(const Split* splits, i64 n_splits) {
+void Trainer::apply_splits(const Split* splits, i64 n_splits) {
   const i64 size = 2 * tree.tasks.size();
   for (i64 i = 0; i < size; ++i) {
     const Split* best = splits + i;
@@ -72,6 +72,13 @@ void Trainer::adopt_splits(const Split* splits, i64 n_splits) {
     tree.set_best_split(tree.tasks[i / 2], i % 2, *best);
   }
   tree.tasks.clear();
+  partition_rows();
+}
+
+void Trainer::apply_own_splits() {
+  own_splits_.resize(2 * tree.tasks.size());
+  step.best_splits(own_splits_.data());
+  apply_splits(own_splits_.data(), own_splits_.size());
 }
 
 // Nodes whose children can't split make no task, so it goes on until there is one or none is left.

@@ -29,9 +29,10 @@ class Trainer {
 
   void start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns);
 
-  // Gives each node its best split. `splits` holds every rank's TreeStep::best_splits in turn.
-  void adopt_splits(const Split* splits, i64 n_splits);
-  void partition_rows();
+  // Gives each node its best split, opens the next nodes and divides their rows. `splits` holds
+  // every rank's TreeStep::best_splits in turn.
+  void apply_splits(const Split* splits, i64 n_splits);
+  void apply_own_splits();
 
   // Arrays are indexed by node.
   void count_rows(i64* counts) const;
@@ -48,6 +49,7 @@ class Trainer {
 
  private:
   Sums weigh_rows();
+  void partition_rows();
   template <typename Visit>
   void for_residuals(Visit visit) const;
 
@@ -55,6 +57,7 @@ class Trainer {
   i32 output_ = 0;
   Buffer<WeightedPair> weighted_;
   std::vector<Sums> stripe_sums_;
+  std::vector<Split> own_splits_;
 };
 
 }  // namespace gbdist
