@@ -5,7 +5,7 @@ import decimal
 import numbers
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,23 +16,26 @@ from gbdist.data.schema import Level
 
 Rows: TypeAlias = slice | NDArray[np.int64]
 FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-_FEW = 1024
+_SHORT_COLUMN = 1024  # Rows that are sorted faster than they are searched for a shortcut.
+_SMALL_INTEGER = 1024
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
 _TIME_TYPES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 @dataclass(frozen=True, eq=False)
 class Coded:
-    """A categorical column under a dictionary of its own, in which a level may be unused."""
+    """A dictionary-encoded column: row i holds ``levels[codes[i]]``. A level may be unused."""
 
     codes: NDArray[np.integer]  # -1 where the value is missing.
     levels: Sequence[Level]
+    # Whether it had a category dtype. Plain text may be numbers or dates that were not parsed.
+    declared: bool = False
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, rows: Rows) -> "Coded":
-        return Coded(self.codes[rows], self.levels)
+        return replace(self, codes=self.codes[rows])
 
     def used_levels(self) -> list[Level]:
         if len(self.levels) <= 16:
@@ -53,12 +56,12 @@ class Coded:
         return self.translate((codes.get(level, np.nan) for level in self.levels), dtype)
 
 
-# Numbers are real, boolean or a time; a masked array has missing values.
+# An array holds real numbers, booleans or times. If it is masked, those cells are missing.
 Column: TypeAlias = np.ndarray | Coded
 
 
 def read_column(values: np.ndarray, label: str) -> Column:
-    """Tell numbers from text. `label` names the column in errors."""
+    """Numbers and times as an array, and text as categories. `label` names the column in errors."""
     if values.dtype.kind in "biufmM":
         return values
     if values.dtype.kind == "c":
@@ -73,13 +76,19 @@ def read_column(values: np.ndarray, label: str) -> Column:
 
 
 def _read_objects(items: list[Any], label: str) -> Column:
-    codes_of: dict[Any, int] = {}
     try:
-        codes = np.array([codes_of.setdefault(item, len(codes_of)) for item in items], np.int32)
+        codes, distinct = factorize_objects(items)
     except TypeError:
         unhashable = next(item for item in items if not _is_hashable(item))
         raise _unusable(unhashable, label) from None
-    return from_objects(codes, list(codes_of), label)
+    return from_objects(codes, distinct, label)
+
+
+def factorize_objects(items: list[Any]) -> tuple[NDArray[np.int32], list[Any]]:
+    """Each item's code, and the distinct items in the order of their codes."""
+    codes_of: dict[Any, int] = {}
+    codes = np.array([codes_of.setdefault(item, len(codes_of)) for item in items], np.int32)
+    return codes, list(codes_of)
 
 
 def _is_hashable(item: object) -> bool:
@@ -92,6 +101,8 @@ def _is_hashable(item: object) -> bool:
 
 def from_objects(codes: NDArray[np.integer], items: Sequence[Any], label: str) -> Column:
     """The column ``items[codes]``: categories if it has text or only booleans, else numbers."""
+    if set(map(type, items)) == {str}:
+        return Coded(codes, items)
     column = from_codes(codes, [to_level(item, label) for item in items])
     types = set(map(type, column.levels))
     if str in types or types == {bool}:
@@ -101,13 +112,15 @@ def from_objects(codes: NDArray[np.integer], items: Sequence[Any], label: str) -
     return as_numbers(column, label)
 
 
-def from_codes(codes: NDArray[np.integer], levels: Sequence[Level | None]) -> Coded:
+def from_codes(
+    codes: NDArray[np.integer], levels: Sequence[Level | None], *, declared: bool = False
+) -> Coded:
     """The column ``levels[codes]``, where a code of -1 and a level of None are missing."""
     present = [level for level in levels if level is not None]
     if len(present) < len(levels):
         is_present = np.array([level is not None for level in levels] + [False])
         codes = np.where(is_present, np.cumsum(is_present) - 1, -1).astype(np.int32)[codes]
-    return Coded(codes, present)
+    return Coded(codes, present, declared)
 
 
 def to_level(item: Any, label: str) -> Level | None:
@@ -164,9 +177,9 @@ def as_categories(column: Column, label: str) -> Coded:
 
 def _factorize(values: np.ndarray) -> tuple[np.ndarray, NDArray[np.integer]]:
     # Labels and flags are nearly always a few small whole numbers, which need no sort.
-    if len(values) > _FEW:
+    if len(values) > _SHORT_COLUMN:
         low, high = values.min(), values.max()
-        if float(low) >= -_FEW and float(high) <= _FEW:
+        if float(low) >= -_SMALL_INTEGER and float(high) <= _SMALL_INTEGER:
             whole = values.astype(np.int16)
             if values.dtype.kind != "f" or np.array_equal(whole, values):
                 whole -= int(low)

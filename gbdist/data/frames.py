@@ -9,13 +9,18 @@ from scipy.sparse import csr_array
 
 from gbdist.data.columns import (
     FLOATS,
+    Coded,
     Column,
+    factorize_objects,
     from_codes,
     from_objects,
     read_column,
     to_level,
 )
 from gbdist.data.schema import column_label
+
+# A loop in Python over this many rows or levels is faster than a call to the frame's library.
+_FEW = 256
 
 
 class Frame:
@@ -25,10 +30,11 @@ class Frame:
     shape: tuple[int, int]
 
     def as_matrix(self) -> np.ndarray | csr_array | None:
-        """The frame as one matrix, if it is one inside."""
+        """The frame as a matrix, if its columns are all of one float type or all sparse."""
         return None
 
-    def columns(self) -> Iterator[Column]:
+    def columns(self, expect_categories: bool) -> Iterator[Column]:
+        """Each column in turn. `expect_categories` changes only the time that this takes."""
         raise NotImplementedError
 
 
@@ -92,10 +98,13 @@ class _PandasFrame(Frame):
         self.shape = frame.shape
 
     def as_matrix(self) -> np.ndarray | csr_array | None:
-        types = set(self._frame.dtypes.tolist())
+        pandas, dtypes = sys.modules["pandas"], self._frame.dtypes.tolist()
+        if pandas.CategoricalDtype in map(type, dtypes):  # Its hash would read every level.
+            return None
+        types = set(dtypes)
         if len(types) == 1 and isinstance(only := next(iter(types)), np.dtype) and only in FLOATS:
             return self._frame.to_numpy()
-        sparse_type = sys.modules["pandas"].SparseDtype
+        sparse_type = pandas.SparseDtype
         if types and all(
             isinstance(kind, sparse_type) and kind.subtype.kind in "biuf" and kind.fill_value == 0
             for kind in types
@@ -103,7 +112,7 @@ class _PandasFrame(Frame):
             return csr_array(self._frame.sparse.to_coo())
         return None
 
-    def columns(self) -> Iterator[Column]:
+    def columns(self, expect_categories: bool) -> Iterator[Column]:
         for index, (_, series) in enumerate(self._frame.items()):
             yield _read_pandas(series, column_label(self.names, index))
 
@@ -111,10 +120,13 @@ class _PandasFrame(Frame):
 def _read_pandas(series: Any, label: str) -> Column:
     pandas, dtype = sys.modules["pandas"], series.dtype
     if isinstance(dtype, pandas.CategoricalDtype):
-        items = dtype.categories
+        codes, items = series.array.codes, dtype.categories
+        if len(items) > max(len(codes), _FEW):
+            codes, used = _renumber(codes)
+            items = items.take(used)
         if isinstance(items, pandas.IntervalIndex | pandas.PeriodIndex):
             items = items.map(str)
-        return from_codes(series.array.codes, [to_level(item, label) for item in items.tolist()])
+        return from_codes(codes, [to_level(item, label) for item in items.tolist()], declared=True)
     if isinstance(dtype, pandas.ArrowDtype):
         import narwhals
 
@@ -133,15 +145,29 @@ def _read_pandas(series: Any, label: str) -> Column:
     return read_column(series.to_numpy(), label)
 
 
+def _renumber(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """New codes that skip the unused levels, and the old code of each level that is left."""
+    used = np.unique(codes[codes >= 0])
+    return np.where(codes < 0, -1, np.searchsorted(used, codes)).astype(np.int32), used
+
+
 class _NarwhalsFrame(Frame):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self.names = _check_names(frame.columns)
         self.shape = frame.shape
 
-    def columns(self) -> Iterator[Column]:
+    def columns(self, expect_categories: bool) -> Iterator[Column]:
+        # Asking a polars Enum for its dtype copies all of its levels, so a query finds those.
+        enums = []
+        if expect_categories and self._frame.implementation.is_polars():
+            polars = sys.modules["polars"]
+            enums = self._frame.to_native().select(polars.col(polars.Enum)).columns
         for index, series in enumerate(self._frame.iter_columns()):
-            yield _read_narwhals(series, column_label(self.names, index))
+            if series.name in enums:
+                yield _read_text(series, declared=True)
+            else:
+                yield _read_narwhals(series, column_label(self.names, index))
 
 
 def _read_narwhals(series: Any, label: str) -> Column:
@@ -161,13 +187,29 @@ def _read_narwhals(series: Any, label: str) -> Column:
         return np.ma.array(values, mask=series.is_null().to_numpy())
     native = series.to_native()
     if hasattr(native, "dictionary_encode") and dtype in (nw.String, nw.Categorical):
-        coded = native.dictionary_encode().combine_chunks()
-        codes = coded.indices.cast("int32").fill_null(-1).to_numpy()
-        return from_codes(codes, [to_level(item, label) for item in coded.dictionary.to_pylist()])
+        return _read_arrow_dictionary(native, label, declared=dtype != nw.String)
     if dtype in (nw.String, nw.Categorical, nw.Enum):
-        text = series.cast(nw.String)
-        if not (levels := text.drop_nulls().unique().to_list()):
-            return from_codes(np.full(len(text), -1, np.int32), [])
-        codes = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32)
-        return from_codes(codes.fill_null(-1).to_numpy(), levels)
+        return _read_text(series, declared=dtype != nw.String)
     return read_column(np.fromiter(series.to_list(), object, len(series)), label)
+
+
+def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> Coded:
+    if declared and any(len(each.dictionary) > max(len(chunks), _FEW) for each in chunks.chunks):
+        codes, items = factorize_objects([cell.as_py() for cell in chunks])
+    else:
+        coded = chunks.dictionary_encode().combine_chunks()
+        codes = coded.indices.cast("int32").fill_null(-1).to_numpy()
+        items = coded.dictionary.to_pylist()
+    return from_codes(codes, [to_level(item, label) for item in items], declared=declared)
+
+
+def _read_text(series: Any, declared: bool) -> Coded:
+    import narwhals as nw
+
+    if len(series) <= _FEW and series.implementation.is_polars():
+        return from_codes(*factorize_objects(series.to_list()), declared=declared)
+    text = series.cast(nw.String)
+    if not (levels := text.drop_nulls().unique().to_list()):
+        return Coded(np.full(len(text), -1, np.int32), [], declared)
+    codes = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32)
+    return Coded(codes.fill_null(-1).to_numpy(), levels, declared)

@@ -26,7 +26,9 @@ class Schema:
 
 def sort_levels(levels: Iterable[Level]) -> tuple[Level, ...]:
     """The distinct levels in an order that depends on their values alone: numbers, then text."""
-    return tuple(sorted(set(levels), key=lambda level: (isinstance(level, str), level)))
+    distinct = set(levels)
+    text = {level for level in distinct if isinstance(level, str)}
+    return (*sorted(distinct - text), *sorted(text))
 
 
 def column_label(names: Sequence[str] | None, index: int) -> str:

@@ -98,7 +98,7 @@ def read_table(
         return _read_device(X, categorical)
     if frame is not None:
         if (X := frame.as_matrix()) is None:
-            return _read_columns(frame.columns(), shape, names, categorical)
+            return _read_columns(frame.columns(len(categorical) > 0), shape, names, categorical)
     elif not issparse(X) and X.dtype.kind not in "biufmM":
         columns = (read_column(column, column_label(None, j)) for j, column in enumerate(X.T))
         return _read_columns(columns, shape, None, categorical)

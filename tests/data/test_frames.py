@@ -155,3 +155,34 @@ def test_a_list_of_categorical_columns_is_the_whole_list():
 def test_unusable_frames_are_refused_by_name(X, message):
     with pytest.raises((ValueError, TypeError), match=message):
         read_table(X, "from_dtype")
+
+
+MANY = [f"user {index}" for index in range(3000)]
+WITH_MANY_LEVELS = {
+    "pandas": lambda frame: frame,
+    "arrow": pa.Table.from_pandas,
+    "arrow chunks": lambda frame: pa.concat_tables(
+        [pa.Table.from_pandas(part, preserve_index=False) for part in (frame[:1], frame[1:])]
+    ),
+    "pandas on arrow": lambda frame: pa.table(frame).to_pandas(types_mapper=pd.ArrowDtype),
+    "polars enum": lambda frame: pl.from_pandas(frame).cast(pl.Enum(MANY)),
+    "polars categorical": pl.from_pandas,
+    "arrow views": lambda frame: pa.table(pl.from_pandas(frame).cast(pl.Enum(MANY))),
+}
+
+
+@pytest.mark.parametrize("form", WITH_MANY_LEVELS)
+@pytest.mark.parametrize("repeats", [1, 100])
+@pytest.mark.parametrize("values", [["user 2999", None, "user 10", "user 2999"], [None]])
+def test_only_the_used_levels_of_a_large_dictionary_are_read(form, values, repeats):
+    X = WITH_MANY_LEVELS[form](pd.DataFrame({"x": pd.Categorical(values * repeats, MANY)}))
+    column = read_table(X, "from_dtype").categories[0]
+    assert column.declared and sorted(column.levels) == sorted(set(values) - {None})
+    assert [None if code < 0 else column.levels[code] for code in column.codes] == values * repeats
+
+
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_a_polars_enum_is_not_asked_for_its_levels(rows, monkeypatch):
+    X = pl.DataFrame({"x": MANY[:rows]}, {"x": pl.Enum(MANY)})
+    monkeypatch.setattr(pl.Enum, "__init__", lambda *_: pytest.fail("The levels were copied."))
+    assert len(read_table(X, "from_dtype").categories[0].levels) == rows
