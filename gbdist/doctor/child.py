@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gbdist.distributed.environment import INDEPENDENT
 from gbdist.distributed.errors import describe_exception
 from gbdist.doctor.findings import Problem
 
@@ -74,7 +75,7 @@ def run_check(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=os.environ | {"GBDIST_DISABLE": disabled},
+                env=os.environ | {"GBDIST_DISABLE": disabled, INDEPENDENT: "1"},
                 pass_fds=[writer],
                 start_new_session=True,
             )

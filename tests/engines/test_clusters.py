@@ -5,6 +5,7 @@ import os
 import runpy
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from benchmarks.faults.network import Relays
 from gbdist import GBDistClassifier, load_model
 from gbdist.distributed import DistributedError, MemoryStore, TCPStore, init_process_group
+from gbdist.distributed.timeouts import Deadline
 from tests import checkout
 from tests.distributed.support import free_port, in_threads
 from tests.engines.support import data, fingerprint, regressor, unbroken
@@ -147,6 +149,47 @@ def test_restarts_under_the_c10d_rendezvous_survive_a_death_while_joining(
     command = [*torchrun, *c10d, "--max-restarts", 2, "join.py"]
     variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": store_of_rank_0, **BATCH_JOB}
     assert output_of(*command, cwd=tmp_path, **variables) == "2 [3]"
+
+
+GROWS = """
+import time
+from pathlib import Path
+import numpy as np
+from gbdist.distributed import init_process_group
+from tests.engines.support import data, fingerprint, regressor
+
+def wait_for_a_second_machine(state):
+    rounds.append(state.iteration)
+    if comm.world_size == 1 and state.iteration == 5:
+        Path("waiting").touch()
+        time.sleep(200)  # Until torchrun stops this process.
+
+with init_process_group("tcp", timeout=100) as comm:
+    X, y = (np.array_split(array, comm.world_size)[comm.rank] for array in data())
+    rounds, callbacks = [], [wait_for_a_second_machine]
+    model = regressor(checkpoint_dir="saved", checkpoint_every=2, callbacks=callbacks)
+    model.fit(X, y, comm=comm)
+    print(comm.world_size, rounds, fingerprint(model))
+"""
+
+
+@pytest.mark.torchrun
+def test_an_elastic_job_that_grows_goes_on_from_the_checkpoint(tmp_path):
+    (tmp_path / "train.py").write_text(GROWS)
+    c10d = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--rdzv-id", 1]
+    elastic = ["--nnodes", "1:2", "--rdzv-conf", "last_call_timeout=1", "--local-addr", "127.0.0.1"]
+    command = ["timeout", 250, sys.executable, "-m", "torch.distributed.run", *c10d, *elastic]
+    network = {"GBDIST_TOKEN": "secret", "GBDIST_BIND_ADDRESS": "127.0.0.1"}
+    # An agent that shares its store publishes the address only once, so a new one never gets it.
+    network["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = 1
+
+    def agent(index):
+        if index == 1:
+            Deadline(200).until((tmp_path / "waiting").exists)
+        return output_of(*command, "train.py", cwd=tmp_path, **network)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(agent, range(2))) == [f"2 [4, 5, 6, 7] {unbroken()}"] * 2
 
 
 def test_the_batch_file_in_the_environment_of_slurm(tmp_path):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from gbdist.distributed.environment import INDEPENDENT
 from gbdist.engines.failures import Failure
 from gbdist.engines.processes.main import WorkerSpec
 from gbdist.engines.protocol import Message
@@ -49,7 +50,7 @@ class WorkerProcess:
                     stdin=subprocess.DEVNULL,
                     pass_fds=(theirs.fileno(), memory),
                     # Or NumPy would start a thread for every core in every worker.
-                    env={**os.environ, "OMP_NUM_THREADS": str(n_threads)},
+                    env={**os.environ, "OMP_NUM_THREADS": str(n_threads), INDEPENDENT: "1"},
                     process_group=0,  # Ctrl-C is for the caller, who then ends the workers.
                 )
             except BaseException:
