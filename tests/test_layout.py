@@ -1,6 +1,7 @@
 """The layout: imports point one way, folders stay small, and a name means one thing."""
 
 import ast
+import graphlib
 import re
 import sys
 from collections import Counter, defaultdict
@@ -71,6 +72,11 @@ def imported_modules(path):
 
 MODULES = {path: module_name(path) for path in sorted((ROOT / "gbdist").rglob("*.py"))}
 KERNELS = [path for path in sorted((ROOT / "kernels").rglob("*.*")) if path.suffix != ".txt"]
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {name: set(imported_modules(path)) - {name} for path, name in MODULES.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # Its CycleError lists the modules.
 
 
 def test_only_the_backends_package_imports_a_backend():
