@@ -133,6 +133,19 @@ def test_a_fit_that_a_callback_paused_or_that_was_shorter_goes_on(tmp_path):
     assert fingerprint(model) == unbroken()
 
 
+def test_a_checkpoint_that_began_as_a_warm_start_resumes_without_that_model(tmp_path):
+    X, y = data()
+
+    def warm():
+        model = regressor(n_estimators=3, warm_start=True).fit(X[:500] * 1.1, y[:500])
+        return model.set_params(n_estimators=ROUNDS)
+
+    crashed(tmp_path, warm(), X, y, iteration=6)
+    model = regressor(n_workers=2)
+    assert rerun(tmp_path, model, X, y) == [6, 7]
+    assert fingerprint(model) == fingerprint(warm().fit(X, y))
+
+
 def changed(array, index, value):
     array = array.copy()
     array[index] = value
