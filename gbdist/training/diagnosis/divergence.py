@@ -61,7 +61,7 @@ def why_it_diverged(
 
     first = loss_at(forest.base_score[:, None] if targets.margins is None else targets.margins)
     last = loss_at(trainer.scores())
-    if not last <= first:
+    if not last <= 1.05 * first:  # A fit with nothing to learn may drift a little.
         remedy = "Lower learning_rate." if params.learning_rate > 1 else _LIMIT_STEPS
         return (
             f"{objective.default_metric} on the training rows rose from {first:.3g} to {last:.3g}, "
