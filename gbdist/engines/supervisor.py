@@ -67,7 +67,7 @@ class Supervisor:
         pending, model = set(range(world_size)), None
         losses: list[WorkerLost] = []
         check_at, decide_at = 0.0, math.inf
-        while pending and time.monotonic() < decide_at:
+        while pending and (time.monotonic() < decide_at or not inbox.empty()):
             if time.monotonic() >= check_at:
                 try:
                     self._engine.check(pending)

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import distributed
 import numpy as np
 import pandas as pd
 import psutil
@@ -23,7 +24,6 @@ from benchmarks.faults.launched import DASK_SETTINGS
 from gbdist import GBDistClassifier, GBDistRanker
 from gbdist.distributed import DistributedError
 from gbdist.engines.dask import internals, partitions
-from gbdist.engines.dask.cluster import Cluster
 from gbdist.gpu import GpuError
 from tests.distributed.support import eventually
 from tests.engines.support import (
@@ -241,6 +241,22 @@ def test_errors_and_warnings_reach_the_caller(client):
     assert [each.filename for each in shown] == [__file__]
 
 
+def test_a_callbacks_warning_is_shown_on_its_worker_or_sent_by_dask(client):
+    def complain(state):
+        import contextlib
+        import io
+        import warnings
+
+        if state.iteration == state.rank == 0:
+            with contextlib.redirect_stderr(io.StringIO()) as log:
+                warnings.warn("mine", FutureWarning, stacklevel=1)
+            distributed.warn(f"The log has: {log.getvalue()}", FutureWarning)
+
+    with pytest.warns(FutureWarning, match="The log has: .*FutureWarning: mine") as shown:
+        regressor(callbacks=[complain]).fit(*halves(client))
+        eventually(lambda: len(shown))
+
+
 def test_without_a_client_the_error_says_to_make_one():
     X, y = map(da.from_array, data())
     with pytest.raises(ValueError, match=r"needs a dask\.distributed client"):
@@ -256,17 +272,16 @@ def test_ctrl_c_stops_the_ranks(client, tmp_path):
 def test_giving_up_on_a_result_at_any_step_spares_the_clients_other_work(client):
     async def main():
         async with Client(client.scheduler.address, asynchronous=True) as own:
-            fit, address = Cluster(own, None, may_restart=False), min(await own.nthreads())
-            ours, theirs = fit.submit(address, "count_rows", ()), own.submit(abs, -1)
+            ours, theirs = own.submit(bytes, 3), own.submit(abs, -1)
             await wait([ours, theirs])
             for steps in range(30):
-                tasks = [asyncio.ensure_future(each) for each in (fit.result(ours), theirs)]
+                tasks = list(map(asyncio.ensure_future, (internals.fetch(own, ours.key), theirs)))
                 for _ in range(steps):
                     await asyncio.sleep(0)
                 tasks[0].cancel()
                 await asyncio.wait(tasks)
                 assert not tasks[1].cancelled() and tasks[1].result() == 1
-            assert await fit.result(ours) == []
+            assert await internals.fetch(own, ours.key) == bytes(3)
 
     asyncio.run(main())
 

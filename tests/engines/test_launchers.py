@@ -205,3 +205,12 @@ def test_ctrl_c_while_a_thread_waits_for_a_peer_to_join(monkeypatch):
     monkeypatch.setattr(threads.Worker, "run", only_rank_0)
     with interrupted_when(entry_to(monkeypatch, Rendezvous, "_lead")):
         regressor(n_workers=2).fit(*data())
+
+
+@both
+@pytest.mark.gpus(2)
+def test_a_warning_from_a_communicators_own_thread_reaches_the_caller(gpus, launcher, monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    with pytest.warns(RuntimeWarning, match="blocking mode") as shown:
+        regressor(n_estimators=1, device="cuda", n_workers=2, launcher=launcher).fit(*data(200))
+    assert [each.filename for each in shown] == [__file__]

@@ -6,11 +6,13 @@ Dask would keep such a task until the worker came back.
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import cloudpickle
+from distributed.comm import CommClosedError
 
 from gbdist.distributed import DistributedError, DistributedTimeoutError
 from gbdist.distributed.timeouts import Timeout, resolve_timeout
@@ -26,11 +28,13 @@ _EVICTION_SECONDS = 10.0
 
 
 class Cluster:
-    """One fit's view of the workers. Its methods run on the client's event loop."""
+    """One fit's view of the workers. Its methods block, so the client's loop can't call them."""
 
     def __init__(self, client: Any, timeout: Timeout, may_restart: bool) -> None:
         self.client = client
         self.ranks: list[str] = []  # The workers of the present attempt, once they are chosen.
+        self.is_cancelled = False  # Any thread may set this, to end the waits.
+        self._loop = client.loop.asyncio_loop
         self._may_restart = may_restart
         self._timeout = resolve_timeout("tcp", timeout).total_seconds()
         self._freeze_timeout = freeze_timeout(timeout)
@@ -39,46 +43,65 @@ class Cluster:
         self._refreshed_at = self._had_workers_at = time.monotonic()
 
     def submit(self, address: str, task: str, arguments: tuple, *inputs: Any, key: str = "") -> Any:
-        """Run a function of `dask.tasks` on one worker. Read its future with `result`."""
+        """Run a function of `dask.tasks` on one worker. Read its future with `results`."""
         payload, key = cloudpickle.dumps(arguments), key or new_key(task)
         where = {"workers": [address], "allow_other_workers": False}
         return self.client.submit(_runner(), task, payload, *inputs, key=key, priority=100, **where)
 
-    async def result(self, future: Any) -> Any:
-        """What a task returned or raised. It is safe to cancel, which `await future` is not."""
-        while True:
-            await self.wait([future])
-            if (payload := await internals.fetch(self.client, future.key)) is not None:
-                return cloudpickle.loads(payload)
-            await asyncio.sleep(POLL)  # Its worker has just gone, which `check` will report.
+    def results(self, futures: Sequence[Any], needed: Collection[str]) -> list[Any]:
+        """What the tasks returned. Raises a task's error, or the loss of a `needed` worker."""
 
-    async def results(self, futures: Sequence[Any], needed: Collection[str]) -> list[Any]:
-        async def gather() -> list[Any]:
-            return await asyncio.gather(*map(self.result, futures))
+        async def fetch() -> list[Any]:
+            await _wait_for(futures)
+            return await asyncio.gather(*(internals.fetch(self.client, f.key) for f in futures))
 
-        return await self.watching(gather(), needed)
+        # A result is missing if its worker has just gone.
+        while None in (payloads := self.run(fetch(), needed)):
+            time.sleep(POLL)
+            self.check(needed)
+        return list(map(cloudpickle.loads, payloads))
 
-    @staticmethod
-    async def wait(futures: Collection[Any]) -> None:
-        """Wait for tasks without fetching their results, and raise the first one's error."""
-        for future in futures:
-            await future.exception()
-            if future.status in ("error", "cancelled"):
-                await future
+    def locate(self, futures: Sequence[Any]) -> dict[Any, Sequence[str]]:
+        """Wait until the tasks' results are in memory, and say on which workers."""
 
-    async def watching(self, work: Awaitable[T], needed: Collection[str] = ()) -> T:
-        """Await `work`, unless one of the `needed` workers is lost first."""
-        task = asyncio.ensure_future(work)
+        async def who_has() -> dict[Any, Sequence[str]]:
+            while True:
+                await _wait_for(futures)
+                holders = await self.client.who_has(futures)
+                if all(holders.get(future.key) for future in futures):
+                    return holders
+                await asyncio.sleep(POLL)  # A worker has just died, and Dask is redoing its work.
+
+        return self.run(who_has(), ())
+
+    def run(self, work: Coroutine[Any, Any, T], needed: Collection[str] | None = None) -> T:
+        """Run `work` on the client's loop, and `check` meanwhile, unless `needed` is None."""
+        future: Future[T] = Future()
         try:
-            while not (await asyncio.wait([task], timeout=POLL))[0]:
-                await self.check(needed)
-            return task.result()
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            while not (self.is_cancelled or self._loop.is_closed()):
+                if wait([future], POLL).done or future.cancelled():
+                    return future.result()
+                if needed is not None:
+                    self.check(needed)
+            raise CancelledError
+        except Exception as error:
+            is_running = self.client.status == "running"
+            if is_running and not isinstance(error, CancelledError | CommClosedError):
+                raise
+            raise DistributedError(
+                "Dask gave up the fit's tasks. The client has closed or lost its scheduler, or "
+                f"scattered data has died with its worker: {error}"
+            ) from error
         finally:
-            task.cancel()
+            with suppress(RuntimeError):  # The loop has closed.
+                future.cancel()
 
-    async def check(self, needed: Collection[str]) -> None:
+    def check(self, needed: Collection[str]) -> None:
         """Raise `WorkerLost` for a needed worker; with none named, for any that is frozen."""
-        await self._refresh()
+        if time.monotonic() < self._refreshed_at + POLL:
+            return
+        self._refresh()
         for address in needed:
             if address not in self._heartbeats:
                 raise self._loss(address, "has died or left the cluster")
@@ -88,7 +111,7 @@ class Cluster:
                 loss = self._loss(address, f"is frozen: it has not reported for {limit:g} s")
                 # A worker that is no rank of ours may only be busy with the user's other work.
                 if address in self.ranks or self._may_restart:
-                    await self._evict(address)
+                    self._evict(address)
                 else:
                     loss.error.add_note(f"To replace it: client.restart_workers([{address!r}])")
                 raise loss
@@ -97,17 +120,16 @@ class Cluster:
                 f"Timed out after {self._timeout:g} s waiting for a Dask worker to join."
             )
 
-    async def evict_if_silent(self, blamed: Collection[int]) -> None:
+    def evict_if_silent(self, blamed: Collection[int]) -> None:
         """Remove the ranks that their peers blame, if the scheduler has not heard from them."""
         for rank, address in enumerate(self.ranks):
             if rank in blamed and self._silence.get(address, 0) > self._freeze_timeout:
-                await self._evict(address)
+                self._evict(address)
 
-    async def _refresh(self) -> None:
+    def _refresh(self) -> None:
         try:
-            heartbeats = await asyncio.wait_for(
-                internals.last_heartbeats(self.client), self._timeout
-            )
+            request = internals.last_heartbeats(self.client)
+            heartbeats = self.run(asyncio.wait_for(request, self._timeout))
         except TimeoutError:
             raise DistributedError(
                 f"Lost the Dask scheduler: it has not answered for {self._timeout:g} s."
@@ -122,11 +144,11 @@ class Cluster:
         if heartbeats:
             self._had_workers_at = now
 
-    async def _evict(self, address: str) -> None:
+    def _evict(self, address: str) -> None:
         """Do now what Dask would after its worker-ttl, so that the partitions are computed anew."""
         with suppress(DistributedError, TimeoutError):
-            async with asyncio.timeout(_EVICTION_SECONDS + self._timeout):
-                await internals.evict(self.client, address, _EVICTION_SECONDS)
+            request = internals.evict(self.client, address, _EVICTION_SECONDS)
+            self.run(asyncio.wait_for(request, _EVICTION_SECONDS + self._timeout))
         self._silence[address] = 0
 
     def _loss(self, address: str, why: str) -> WorkerLost:
@@ -138,6 +160,14 @@ class Cluster:
 
 def new_key(task: str) -> str:
     return f"gbdist-{task}-{uuid.uuid4().hex}"
+
+
+async def _wait_for(futures: Sequence[Any]) -> None:
+    """Wait for tasks without fetching their results, and raise the first one's error."""
+    for future in futures:
+        await future.exception()
+        if future.status in ("error", "cancelled"):
+            await future
 
 
 def _runner() -> Callable[..., bytes]:

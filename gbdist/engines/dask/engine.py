@@ -1,29 +1,23 @@
-"""A fit on Dask, as the client runs it: find the partitions, hand them to ranks, and train.
-
-The supervisor calls in from another thread, and the work runs on the event loop of the client.
-"""
+"""A fit on Dask, as the client runs it: find the partitions, hand them to ranks, and train."""
 
 import asyncio
 import contextvars
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
-from concurrent.futures import CancelledError, Future, wait
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from dask.core import flatten
 from distributed import Client
-from distributed.comm import CommClosedError
 
 from gbdist._alerts import WarningRecord
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError
 from gbdist.distributed.network import make_token
-from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.dask import partitions
-from gbdist.engines.dask.cluster import POLL, Cluster, new_key
+from gbdist.engines.dask.cluster import Cluster, new_key
 from gbdist.engines.dask.partitions import Key
 from gbdist.engines.dask.placement import assign_workers
 from gbdist.engines.dask.tasks import SessionSpec, WorkerResources
@@ -36,9 +30,7 @@ from gbdist.training.params import RunConfig, TrainParams
 
 T = TypeVar("T")
 
-# Seconds between copies of the newest rounds to the client. They matter only if every worker is
-# lost at once, as a survivor hands in all of its rounds.
-_COPY_INTERVAL = 1.0
+_COPY_INTERVAL = 1.0  # Seconds between copies of the newest rounds to the client.
 
 _NOT_ENCRYPTED = WarningRecord(
     "This Dask cluster uses TLS, but gbdist's own traffic between its workers is not encrypted. It "
@@ -60,12 +52,8 @@ class DaskEngine:
         self._config = config
         self._datasets = [partitions.fields_of(part) for (part,) in (shard.train, *shard.evals)]
         self._disabled_features = features.disabled()
-        self._loop = self._client.loop.asyncio_loop
         self._cluster = Cluster(self._client, config.timeout, may_restart=config.max_restarts > 0)
-        self._futures: list[Any] = []  # Dask's, for the present attempt's tasks.
-        self._relays: list[asyncio.Task[None]] = []  # They pass the ranks' messages on.
-        self._checked_at = 0.0
-        self._is_cancelled = False
+        self._futures: list[Any] = []  # Of all the present attempt's tasks.
 
     def call_or_await(self, fit: Callable[[], T]) -> T | Awaitable[T]:
         """Call `fit`, which blocks. For an asynchronous client, await it on another thread."""
@@ -86,89 +74,63 @@ class DaskEngine:
             try:
                 return await asyncio.wrap_future(outcome)
             finally:
-                self._is_cancelled = True
+                self._cluster.is_cancelled = True
 
         return result()
 
     def start(self, restart_from: Checkpoint | None, send: Send) -> int:
-        self._cluster.ranks = []
-        self._call(self._start(restart_from, send))
-        return len(self._cluster.ranks)
+        cluster, self._send = self._cluster, send
+        cluster.ranks = []
+        self._sessions, resources = self._open_sessions()
+        if len(resources) > 1 and any(each.startswith(("tls:", "wss:")) for each in cluster.ranks):
+            send(_NOT_ENCRYPTED)
+        self._training: dict[int, Any] = {}  # The futures of ranks that have yet to report.
+        store = resources[0].store
+        for rank, context in enumerate(assign_workers(resources, self._config)):
+            context = replace(context, restart_from=None if rank else restart_from)
+            arguments = self._sessions[rank], self._params, self._config, context, store
+            self._training[rank] = self._submit(cluster.ranks[rank], "train", arguments)
+        self._copying, self._copied_at, self._n_copied = None, time.monotonic(), 0
+        return len(resources)
 
     def check(self, ranks: Collection[int]) -> None:
-        if time.monotonic() > self._checked_at + POLL:
-            self._checked_at = time.monotonic()
-            self._call(self._check([self._cluster.ranks[rank] for rank in ranks]))
+        addresses = self._cluster.ranks
+        for rank in ranks:
+            if rank in self._training and self._training[rank].done():
+                self._relay(self._training.pop(rank), addresses[rank])
+        self._cluster.check([addresses[rank] for rank in ranks])
+        if self._config.max_restarts and 0 in ranks:
+            self._copy_rounds(addresses[0])
 
     def stop(self, error: BaseException | None) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._release)
-        if isinstance(error, DistributedError) and error.ranks:
-            with suppress(DistributedError):
-                self._call(self._cluster.evict_if_silent(error.ranks))
+        while self._futures:
+            self._futures.pop().release()  # This ends the workers' sessions.
+        if isinstance(error, DistributedError):
+            self._cluster.evict_if_silent(error.ranks)
 
-    def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` on the client's loop. Ctrl-C, or cancelling the awaited fit, cancels it."""
-        future: Future[T] = Future()
-        try:
-            if self._loop.is_closed():
-                work.close()
-            else:
-                future = asyncio.run_coroutine_threadsafe(work, self._loop)
-            while not (self._is_cancelled or self._loop.is_closed()):
-                if wait([future], SLICE).done or future.cancelled():
-                    return future.result()
-            raise CancelledError
-        except Exception as error:
-            is_running = self._client.status == "running"
-            if is_running and not isinstance(error, CancelledError | CommClosedError):
-                raise
-            raise DistributedError(
-                "Dask gave up the fit's tasks. The client has closed or lost its scheduler, or "
-                f"scattered data has died with its worker: {error}"
-            ) from error
-        finally:
-            with suppress(RuntimeError):  # The loop has closed.
-                future.cancel()
+    def _copy_rounds(self, address: str) -> None:
+        """Fetch rank 0's newest rounds, in case no worker survives to hand in all of its own."""
+        if self._copying is None and time.monotonic() > self._copied_at + _COPY_INTERVAL:
+            arguments = self._sessions[0], self._n_copied
+            self._copying = self._cluster.submit(address, "messages_since", arguments)
+        elif self._copying is not None and self._copying.done():
+            self._n_copied += self._relay(self._copying, address)
+            self._copying, self._copied_at = None, time.monotonic()
 
-    async def _start(self, restart_from: Checkpoint | None, send: Send) -> None:
-        cluster = self._cluster
-        sessions, resources = await self._open_sessions()
-        if len(sessions) > 1 and any(each.startswith(("tls:", "wss:")) for each in cluster.ranks):
-            send(_NOT_ENCRYPTED)
-        for context in assign_workers(resources, self._config):
-            rank = context.rank
-            context = replace(context, restart_from=None if rank else restart_from)
-            arguments = sessions[rank], self._params, self._config, context, resources[0].store
-            future = self._submit(cluster.ranks[rank], "train", arguments)
-            self._relays.append(asyncio.create_task(self._relay_result(future, send)))
-        if self._config.max_restarts:
-            self._relays.append(asyncio.create_task(self._relay_rounds(sessions[0], send)))
+    def _relay(self, future: Any, address: str) -> int:
+        (messages,) = self._cluster.results([future], [address])
+        for message in messages:
+            self._send(message)
+        return len(messages)
 
-    async def _check(self, needed: Collection[str]) -> None:
-        for relay in self._relays:
-            if relay.done():
-                relay.result()
-        await self._cluster.check(needed)
-
-    def _release(self) -> None:
-        """Releasing the tasks ends the workers' sessions."""
-        for relay in self._relays:
-            if not relay.cancel() and not relay.cancelled():
-                relay.exception()  # Or asyncio would log it.
-        for future in self._futures:
-            future.release()
-        self._relays, self._futures = [], []
-
-    async def _open_sessions(self) -> tuple[list[str], list[WorkerResources]]:
+    def _open_sessions(self) -> tuple[list[str], list[WorkerResources]]:
         """Choose the ranks and hand each its partitions, which Dask is then free to forget."""
         cluster = self._cluster
-        # Off the loop: optimizing a frame can itself compute something, and wait for it.
-        layout, futures = await cluster.watching(
-            asyncio.to_thread(partitions.compute, self._client, self._datasets)
-        )
-        holders = await cluster.watching(self._locate(futures))
-        pieces = partitions.cut_pieces(layout, await self._count_rows(futures, holders))
+        # On another thread: optimizing a frame can itself compute something, and wait for it.
+        computing = asyncio.to_thread(partitions.compute, self._client, self._datasets)
+        layout, futures = cluster.run(computing, ())
+        holders = cluster.locate(list(futures.values()))
+        pieces = partitions.cut_pieces(layout, self._count_rows(futures, holders))
         gpus = named_gpus(self._config.device)
         shares = partitions.assign(pieces, holders, len(gpus) if gpus else self._config.n_workers)
         # With no rows at all, one rank says so in the usual words.
@@ -186,18 +148,9 @@ class DaskEngine:
             )
             inputs = (futures[key] for key in partitions.keys_of(own))
             opening.append(self._submit(address, "open_session", (spec,), *inputs, key=spec.key))
-        return [future.key for future in opening], await cluster.results(opening, cluster.ranks)
+        return [future.key for future in opening], cluster.results(opening, cluster.ranks)
 
-    async def _locate(self, futures: dict[Key, Any]) -> dict[Key, Sequence[str]]:
-        """Wait until every partition is in memory, and say where. Raises a partition's error."""
-        while True:
-            await self._cluster.wait(futures.values())
-            holders = await self._client.who_has(list(futures.values()))
-            if all(holders.get(key) for key in futures):
-                return holders
-            await asyncio.sleep(POLL)  # A worker has just died, and Dask is computing them again.
-
-    async def _count_rows(
+    def _count_rows(
         self, futures: dict[Key, Any], holders: dict[Key, Sequence[str]]
     ) -> dict[Key, int]:
         held: dict[str, list[Key]] = {}
@@ -207,24 +160,8 @@ class DaskEngine:
             self._submit(address, "count_rows", (), *(futures[key] for key in keys))
             for address, keys in held.items()
         ]
-        counts = await self._cluster.results(counting, held)
+        counts = self._cluster.results(counting, held)
         return dict(zip(flatten(list(held.values())), flatten(counts), strict=True))
-
-    async def _relay_result(self, future: Any, send: Send) -> None:
-        for message in await self._cluster.result(future):
-            send(message)
-
-    async def _relay_rounds(self, session: str, send: Send) -> None:
-        cluster, count = self._cluster, 0
-        while True:
-            await asyncio.sleep(_COPY_INTERVAL)
-            future = cluster.submit(cluster.ranks[0], "messages_since", (session, count))
-            try:
-                for message in await cluster.result(future):
-                    send(message)
-                    count += 1
-            finally:
-                future.release()
 
     def _submit(self, *arguments: Any, **keywords: Any) -> Any:
         self._futures.append(self._cluster.submit(*arguments, **keywords))

@@ -32,7 +32,7 @@ async def fetch(client: Any, key: str) -> bytes | None:
     """
     with _relying_on("the scheduler's gather request"):
         reply = await _request(client, "gather", keys=[key])
-        return {"OK": lambda: bytes(reply["data"][key]), "error": lambda: None}[reply["status"]]()
+        return None if reply["status"] == "error" else bytes(reply["data"][key])
 
 
 async def evict(client: Any, address: str, seconds: float) -> None:
