@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, Protocol, TypeVar
@@ -82,7 +83,10 @@ class Executor:
         self._turn = threading.Lock()  # Held by the thread that is running an operation.
         self._running: tuple[Operation[Any], Deadline] | None = None
         name = f"gbdist-rank-{state.rank}"
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        # The caller's context holds its GBDIST_DISABLE, and says where its warnings go.
+        self._thread = threading.Thread(
+            target=copy_context().run, args=[self._run], name=name, daemon=True
+        )
         state.on_failure.append(lambda error: self._queue.put(None))
 
     def start(self) -> None:

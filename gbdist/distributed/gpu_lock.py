@@ -110,6 +110,15 @@ class GpuLock:
         self._wait(_TEARDOWN_TICKET, [device], _alone, on_wait)
         self._expires_at = time.monotonic() + _TEARDOWN_SECONDS
 
+    def seize_for_teardown(self, device: int) -> None:
+        """Keep new fits off the GPU for a moment, without waiting: an abort must never wait."""
+        with _mutex:
+            if not self._is_held:
+                self._tickets, self._devices = (*self._outer, _TEARDOWN_TICKET), frozenset([device])
+                self._is_held, self._progress_at = True, time.monotonic()
+                self._expires_at = self._progress_at + _TEARDOWN_SECONDS
+                _locks.add(self)
+
     def report_progress(self, *_: object) -> None:
         self._progress_at = time.monotonic()
 

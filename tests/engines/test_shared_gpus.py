@@ -163,6 +163,21 @@ def test_a_failed_fit_keeps_a_gpu_until_nccl_has_let_go_of_it(emulator):
 
 
 @pytest.mark.gpus(2)
+def test_a_fit_gives_the_abort_of_the_users_own_group_time_to_end(emulator):
+    def fail(comm):
+        with pytest.raises((ZeroDivisionError, DistributedError)):
+            fit("auto", lambda _: 1 / 0, comm=comm)
+        eventually(lambda: gpu_lock.is_locked(1), 60)
+        checked.wait(60)
+        nccl.heal()
+
+    checked = threading.Barrier(2)
+    nccl.inject("abort", device=1, delay=nccl.FOREVER)
+    run_ranks(fail, 2, "nccl")
+    assert fit(BOTH) == fit("cpu")
+
+
+@pytest.mark.gpus(2)
 @pytest.mark.parametrize("device", ["cuda:1", BOTH], ids=["one", "both"])
 def test_ctrl_c_leaves_the_queue(gpus, device):
     with running_fit("cuda:1", is_stuck=True):

@@ -6,7 +6,6 @@ for collectives on host arrays. NCCL is set up between the rendezvous's two barr
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -179,7 +178,6 @@ class NcclDeviceCommunicator(Communicator):
         # An engine's lock is held for the group's whole life. Ours is held to open and to close.
         self._keeps_gpu = _gpu_lock is not None
         self._gpu_lock = _gpu_lock or GpuLock(config.timeout.total_seconds())
-        self._caller_context = copy_context()
         self._flags = {"needs_sync": self.needs_sync, "check_collectives": self._check_collectives}
         self._control = _control or TcpChannel(config, {"backend": self.backend, **self._flags})
         with registry.LOCK:
@@ -197,8 +195,8 @@ class NcclDeviceCommunicator(Communicator):
             self.device = arguments.default_device(self._control.config.local_rank, self.world_size)
         device = gpu.Device(self.device)
         self._library = NcclLibrary()
-        # Read here, where an error reaches every rank, but with the caller's settings.
-        self._wants_nonblocking = self._caller_context.run(features.is_enabled, "nonblocking_nccl")
+        # Read here, where an error reaches every rank.
+        self._wants_nonblocking = features.is_enabled("nonblocking_nccl")
         stream = GroupStream(
             device,
             self.timeout.total_seconds(),
@@ -455,6 +453,8 @@ class NcclDeviceCommunicator(Communicator):
         stream.nccl_comm.finalize(deadline)
 
     def _release(self) -> None:
+        if self._nccl_comm is not None:
+            self._gpu_lock.seize_for_teardown(self.stream.device.index)
         # The sockets go first, as NCCL's abort and destroy may never return. This is the group's
         # own thread, and `close` waits for it only briefly.
         super()._release()
