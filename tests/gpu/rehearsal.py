@@ -61,9 +61,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--python", default=sys.executable, help="the new environment's Python")
     parser.add_argument("--emulate", type=int, default=1, metavar="GPUS")
+    parser.add_argument("--output", type=Path, default=ROOT / "build" / "rehearsal")
     options, arguments = parser.parse_known_args()
-    defaults = ["--budget", "3600", "--output", ROOT / "build" / "rehearsal"]
-    shutil.rmtree(defaults[-1], ignore_errors=True)
+    defaults = ["--budget", "3600", "--output", options.output.resolve()]
+    (options.output / "rehearsal.json").unlink(missing_ok=True)  # Or nothing would be left to do.
     with tempfile.TemporaryDirectory(dir=ROOT / "build") as folder:
         machine = OfflineMachine(Path(folder), options.python)
         return machine.check(*defaults, *arguments, gpus=options.emulate, capture=False).returncode
