@@ -88,13 +88,12 @@ def binned(rows, source_of=Source.of, *, ranks=1, gpu=False, **options):
     return found
 
 
-@pytest.mark.gpus(3)
 @pytest.mark.parametrize(
     ("form", "ranks", "gpu"),
     [
         *[(form, ranks, False) for form in ("dense", "sparse") for ranks in (1, 3)],
         *[(form, 1, True) for form in FORMS],
-        ("sparse", 3, True),
+        pytest.param("sparse", 3, True, marks=pytest.mark.gpus(3)),
     ],
 )
 def test_batches_give_the_bins_digest_and_model_of_one_array(gpus, form, ranks, gpu):
