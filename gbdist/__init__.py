@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gbdist._alerts import GBDistRuntimeWarning, GBDistUserWarning, GBDistWarning
+
 if TYPE_CHECKING:
     from gbdist.distributed import DistributedError, DistributedTimeoutError
     from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
@@ -17,6 +19,9 @@ __all__ = [
     "GBDistClassifier",
     "GBDistRanker",
     "GBDistRegressor",
+    "GBDistRuntimeWarning",
+    "GBDistUserWarning",
+    "GBDistWarning",
     "GpuError",
     "GpuTimeoutError",
     "Model",

@@ -8,12 +8,27 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 
+class GBDistWarning(Warning):
+    """The base of every warning that gbdist gives.
+
+    ``warnings.simplefilter("error", gbdist.GBDistWarning)`` turns them all into errors.
+    """
+
+
+class GBDistUserWarning(GBDistWarning, UserWarning):
+    """The data or a parameter probably does not give the model that was meant."""
+
+
+class GBDistRuntimeWarning(GBDistWarning, RuntimeWarning):
+    """Something is amiss with a worker, a GPU or a checkpoint. The model is not affected."""
+
+
 @dataclass(frozen=True)
 class WarningRecord:
     """A warning as data, which a worker can send to the caller of `fit`."""
 
     message: str
-    category: type[Warning] = UserWarning
+    category: type[Warning] = GBDistUserWarning
     location: tuple[str, int] | None = None  # Its own file and line, if it is not gbdist's.
 
 
@@ -22,7 +37,7 @@ WarningSink = Callable[[WarningRecord], None]
 _sink: ContextVar[WarningSink | None] = ContextVar("gbdist_warning_sink", default=None)
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
+def warn(message: str, category: type[GBDistWarning] = GBDistUserWarning) -> None:
     (_sink.get() or at_callers_line())(WarningRecord(message, category))
 
 

@@ -1,10 +1,46 @@
+"""A warning has a category of ours, comes once for a fit, and points at the user's line."""
+
+import warnings
+
 import numpy as np
 import pytest
 
+import gbdist
 from gbdist import GBDistRegressor
+from tests.ranks import run_ranks
+
+X, Y = np.zeros((6, 1)), np.arange(6)
+# One warning from the parameters, and one from the end of training.
+OPTIONS = {"n_estimators": 1, "device": "cpu", "max_leaves": 99}
 
 
-def test_a_warning_points_at_the_users_line():
-    with pytest.warns(UserWarning, match="learnt nothing") as caught:
-        GBDistRegressor(n_estimators=1, device="cpu").fit(np.zeros((5, 1)), np.arange(5))
-    assert [warning.filename for warning in caught] == [__file__]
+def assert_each_came_once(caught, *words):
+    assert [(each.category, each.filename) for each in caught] == [
+        (gbdist.GBDistUserWarning, __file__)
+    ] * len(words)
+    assert all(any(word in str(each.message) for each in caught) for word in words)
+
+
+@pytest.mark.parametrize("where", [{}, {"n_workers": 3}, {"n_workers": 2, "launcher": "processes"}])
+def test_on_workers_that_we_start(where):
+    with pytest.warns(UserWarning) as caught:
+        GBDistRegressor(**OPTIONS, **where).fit(X, Y)
+    assert_each_came_once(caught, "max_leaves", "learnt nothing")
+
+
+def test_on_the_users_own_ranks_even_if_only_some_have_it():
+    def fit(comm):
+        callbacks = [lambda state: comm.rank]
+        rows = slice(2 * comm.rank, 2 * comm.rank + 2)
+        return GBDistRegressor(**OPTIONS, callbacks=callbacks).fit(X[rows], Y[rows], comm=comm)
+
+    with pytest.warns(UserWarning) as caught:
+        run_ranks(fit, 3)
+    assert_each_came_once(caught, "max_leaves", "learnt nothing", "stopped the fit")
+
+
+def test_one_filter_makes_them_errors():
+    assert issubclass(gbdist.GBDistRuntimeWarning, gbdist.GBDistWarning)
+    strict = warnings.catch_warnings(action="error", category=gbdist.GBDistWarning)
+    with strict, pytest.raises(gbdist.GBDistUserWarning, match="learnt nothing"):
+        GBDistRegressor(n_estimators=1, n_workers=2, device="cpu").fit(X, Y)

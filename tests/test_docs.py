@@ -1,4 +1,4 @@
-"""The manual's code runs, and what it points to exists.
+"""The manual's code runs with no warning, and what it points to exists.
 
 A page's ```python blocks are one script. A ```py block needs what CI lacks, and is only compiled.
 """
@@ -42,7 +42,9 @@ def test_code_runs(page, tmp_path, request):
     if re.search("cuda|nccl", code, re.IGNORECASE):
         request.getfixturevalue("emulator")
     script = tmp_path / f"{page.stem}_page.py"
-    script.write_text(code)
+    # On the first line, which is blank, so that line numbers still hold.
+    strict = "import warnings, gbdist; warnings.simplefilter('error', gbdist.GBDistWarning)"
+    script.write_text(strict + code)
     run(sys.executable, script, cwd=tmp_path, PYTHONPATH=search_path(), MPLBACKEND="agg")
 
 

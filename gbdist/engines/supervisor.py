@@ -5,7 +5,7 @@ import queue
 import time
 from contextlib import suppress
 
-from gbdist._alerts import WarningRecord, WarningSink, at_callers_line
+from gbdist._alerts import GBDistRuntimeWarning, WarningRecord, WarningSink, at_callers_line
 from gbdist.distributed import DistributedError
 from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.failures import Failure, WorkerLost
@@ -46,7 +46,7 @@ class Supervisor:
             restarts += 1
             kept = self._journal.n_rounds
             message = f"Restart {restarts} of {self._max_restarts}, keeping {kept} rounds: {error}"
-            self._issue(WarningRecord(message, RuntimeWarning))
+            self._issue(WarningRecord(message, GBDistRuntimeWarning))
 
     def _attempt(self) -> Model:
         inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()

@@ -28,7 +28,7 @@ from gbdist.estimators.fit_parameters import make_run_config, make_train_params
 from gbdist.model import file, inspection
 from gbdist.model.model import History, Model, Task
 from gbdist.numerics.links import apply_link
-from gbdist.training.agreement import shared_errors
+from gbdist.training.agreement import shared_errors, warning_once
 from gbdist.training.group import Group
 from gbdist.training.params import CommonParams, RunConfig
 
@@ -125,13 +125,14 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
                 "comm must be a communicator from gbdist.distributed.init_process_group; "
                 f"got {type(comm).__name__}."
             )
-        with shared_errors(Group(comm)):
-            # By field, since the constructor of a user's subclass may take other parameters.
-            given = {field.name: getattr(self, field.name) for field in fields(self)}
-            params = make_train_params(self._task, given, vars(self).get("model_"))
-            config = make_run_config(given)
-            shard = Shard((train,), eval_parts(*evals))
-        model = engines.fit(params, config, shard, comm)
+        with warning_once(Group(comm)):
+            with shared_errors(Group(comm)):
+                # By field, since the constructor of a user's subclass may take other parameters.
+                given = {field.name: getattr(self, field.name) for field in fields(self)}
+                params = make_train_params(self._task, given, vars(self).get("model_"))
+                config = make_run_config(given)
+                shard = Shard((train,), eval_parts(*evals))
+            model = engines.fit(params, config, shard, comm)
         return self._keep_later(model) if isawaitable(model) else self._keep(model)
 
     def _keep(self, model: Model) -> Self:

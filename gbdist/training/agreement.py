@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gbdist._alerts import WarningRecord, at_callers_line, redirect_warnings
 from gbdist.data.columns import Coded
 from gbdist.data.schema import Level, sort_levels
 from gbdist.distributed.errors import DistributedError, describe_exception
@@ -75,6 +76,26 @@ def aborting(group: Group) -> Iterator[None]:
 def _name_rank(error: BaseException, rank: int) -> None:
     if (note := f"Raised on rank {rank}.") not in getattr(error, "__notes__", ()):
         error.add_note(note)
+
+
+@contextmanager
+def warning_once(group: Group) -> Iterator[None]:
+    """Issue each of the block's warnings once in the whole group, on the first rank that has it.
+
+    Rank 0 warns at once. The others hold theirs until the block has ended on every rank.
+    """
+    issue, records = at_callers_line(), dict[str, WarningRecord]()
+
+    def collect(record: WarningRecord) -> None:
+        if records.setdefault(record.message, record) is record and group.rank == 0:
+            issue(record)
+
+    with redirect_warnings(collect):
+        yield
+    earlier = group.allgather_json(list(records))[: group.rank]
+    for message, record in records.items():
+        if earlier and not any(message in theirs for theirs in earlier):
+            issue(record)
 
 
 def require_equal(group: Group, facts: Mapping[str, Any]) -> None:

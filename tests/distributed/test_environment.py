@@ -141,7 +141,7 @@ def warnings_of(function):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         function()
-    return [warning for warning in caught if warning.category is UserWarning]
+    return [warning for warning in caught if issubclass(warning.category, UserWarning)]
 
 
 def fit(comm=None, **parameters):

@@ -125,7 +125,9 @@ def test_a_tls_cluster_gets_one_warning_if_ranks_talk_to_each_other(tmp_path):
         with pytest.warns(UserWarning, match="uses TLS.*not encrypted") as shown:
             model = await regressor().fit(da.concatenate(halves), y)
         assert fingerprint(model) == unbroken()
-        assert [each.filename for each in shown if each.category is UserWarning] == [__file__]
+        assert [each.filename for each in shown if issubclass(each.category, UserWarning)] == [
+            __file__
+        ]
         with warnings.catch_warnings(action="error", category=UserWarning):
             await regressor(n_workers=1).fit(da.concatenate(halves), y)
 

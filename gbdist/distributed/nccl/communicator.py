@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from gbdist import gpu
-from gbdist._alerts import warn
+from gbdist._alerts import GBDistRuntimeWarning, warn
 from gbdist.distributed.buffers import dtype_name
 from gbdist.distributed.communicator import Communicator
 from gbdist.distributed.config import GroupConfig, resolve_config
@@ -211,7 +211,7 @@ class NcclDeviceCommunicator(Communicator):
             warn(
                 f"NCCL runs in blocking mode, because {obstacle}. Timeouts still hold, but one "
                 "inside an NCCL call leaves threads and GPU memory behind.",
-                RuntimeWarning,
+                GBDistRuntimeWarning,
             )
         nonblocking = self._wants_nonblocking and obstacle is None
         # NCCL's own split needs every rank, so one that cannot call it decides for all.

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 
-from gbdist._alerts import warn
+from gbdist._alerts import GBDistRuntimeWarning, warn
 from gbdist.distributed.state import GroupState
 
 ADVICE = (
@@ -25,7 +25,7 @@ os.register_at_fork(after_in_child=_needs_sync.clear)
 def warn_if_unsafe(needs_sync: bool) -> None:
     """Call this before a new communicator allocates anything, as warnings may be errors."""
     if _conflicts(needs_sync):
-        warn(ADVICE, RuntimeWarning)
+        warn(ADVICE, GBDistRuntimeWarning)
 
 
 def register(group: GroupState, needs_sync: bool) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from gbdist._alerts import warn
+from gbdist._alerts import GBDistRuntimeWarning, warn
 from gbdist.model.container import Contents, FileFormat, NewerFormatError, write_atomically
 from gbdist.model.file import forest_sections, forest_version, read_forest, read_history
 from gbdist.model.model import Link
@@ -101,7 +101,7 @@ class Folder:
         self.saved_rounds = 0 if found is None else found.n_rounds
         step = f"the checkpoint of {self.saved_rounds} rounds" if found else "the beginning"
         for fault in faults:
-            warn(f"{fault} Starting from {step}.", RuntimeWarning)
+            warn(f"{fault} Starting from {step}.", GBDistRuntimeWarning)
         return found
 
     def save(self, checkpoint: Checkpoint) -> None:
