@@ -1,4 +1,4 @@
-"""Count the bytes and collectives of a tree at 2 to 16 ranks, and tabulate the cost model.
+"""Count the bytes and collectives of a tree at 2 to 16 ranks.
 
 Ranks are threads, and the figures are their communicators' own counts, so they don't depend on the
 machine's load. The GPU rows run under emulation. They count the buffers given to NCCL, and assume a
@@ -19,8 +19,6 @@ from tests.emulator import emulated_gpus
 from tests.ranks import run_ranks
 
 EMULATED_ROWS = 4000  # Enough to fill every bin.
-MODEL_GPUS = (1, 2, 4, 8, 16, 32, 64)
-MODEL_SHAPES = [(10**power, 28) for power in range(6, 11)] + [(400_000, 2000), (10**8, 500)]
 
 
 def _ring_share(ranks: int) -> float:
@@ -62,23 +60,6 @@ def traffic_table(counts: list[dict[str, Any]], columns: int) -> str:
     return report.markdown(["exchange", "ranks", *header], rows)
 
 
-def model_table() -> str:
-    """Modelled seconds for 100 trees. A cell is empty where the rows don't fit."""
-    rows = []
-    for shape in MODEL_SHAPES:
-        work = cost_model.Workload(*shape, trees=100, depth=DEPTH, bins=BINS)
-        seconds = [
-            report.number(cost_model.fit_seconds(work, gpus), 2)
-            if gpus >= cost_model.fewest_workers(work)
-            else ""
-            for gpus in MODEL_GPUS
-        ]
-        best = cost_model.best_worker_count(work, MODEL_GPUS[-1])
-        rows.append([f"{work.rows:,} x {work.columns:,}", *seconds, str(best)])
-    gpus = [f"{count} GPU{'s' * (count > 1)}" for count in MODEL_GPUS]
-    return report.markdown(["modelled seconds", *gpus, "GPUs that pay"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -100,7 +81,7 @@ def main() -> None:
             counts += [count("nccl", ranks, *few, trees=1) for ranks in options.ranks]
     settings = {key: getattr(options, key) for key in ("rows", "columns", "trees")}
     results = {"settings": {**settings, "depth": DEPTH, "bins": BINS}, "counts": counts}
-    tables = f"{traffic_table(counts, options.columns)}\n{model_table()}"
+    tables = traffic_table(counts, options.columns)
     report.publish(options.out, "traffic", results, tables)
 
 

@@ -34,6 +34,8 @@ class WarningRecord:
 
 WarningSink = Callable[[WarningRecord], None]
 
+# Pipelines and searches call us on the user's behalf.
+_NOT_THE_USER = ("gbdist.", "contextlib", "sklearn.", "joblib.")
 _sink: ContextVar[WarningSink | None] = ContextVar("gbdist_warning_sink", default=None)
 
 
@@ -54,7 +56,7 @@ def redirect_warnings(sink: WarningSink) -> Iterator[None]:
 def at_callers_line() -> WarningSink:
     """A function that issues warnings, then or later, at the line that is now calling gbdist."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gbdist."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USER):
         frame = frame.f_back
     line, scope = (frame.f_code.co_filename, frame.f_lineno), frame.f_globals
 

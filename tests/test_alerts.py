@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from sklearn.pipeline import make_pipeline
 
 import gbdist
 from gbdist import GBDistRegressor
@@ -37,6 +38,12 @@ def test_on_the_users_own_ranks_even_if_only_some_have_it():
     with pytest.warns(UserWarning) as caught:
         run_ranks(fit, 3)
     assert_each_came_once(caught, "max_leaves", "learnt nothing", "stopped the fit")
+
+
+def test_inside_a_pipeline():
+    with pytest.warns(UserWarning) as caught:
+        make_pipeline(GBDistRegressor(**OPTIONS)).fit(X, Y)
+    assert_each_came_once(caught, "max_leaves", "learnt nothing")
 
 
 def test_one_filter_makes_them_errors():
