@@ -46,6 +46,8 @@ def to_bytes(model: Model) -> bytes:
         "history": model.history,
         "best_iteration": model.best_iteration,
         "trained_on_sparse": model.trained_on_sparse,
+        "patience_start": model.patience_start,
+        "training_digest": model.training_digest,
     }
     return MODEL_FORMAT.encode(
         metadata, forest_sections(model.forest), forest_version(model.forest)
@@ -135,7 +137,13 @@ def _read_model(contents: Contents) -> Model:
     _check_sets(forest, schema)
     history = read_history(metadata.get("history"))
     sparse = metadata.get("trained_on_sparse") is True
-    return Model(forest, task, link, schema, classes, metadata["parameters"], history, best, sparse)
+    start, digest = metadata.get("patience_start", 0), metadata.get("training_digest")
+    require(_is_index(start, forest.n_rounds + 1), "its patience starts after its last round")
+    require(isinstance(digest, str | None), "its training digest must be text")
+    parameters = metadata["parameters"]
+    return Model(
+        forest, task, link, schema, classes, parameters, history, best, sparse, start, digest
+    )
 
 
 def _read_schema(metadata: dict[str, Any]) -> Schema:

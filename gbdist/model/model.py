@@ -33,6 +33,10 @@ class Model:
     history: History = field(default_factory=dict)  # ["validation_0"][metric][round]
     best_iteration: int | None = None  # From 0; set by early stopping.
     trained_on_sparse: bool = False  # Other libraries read sparse matrices differently.
+    # Only for a warm start, and only set by early stopping: the round in which the training rows
+    # or parameters last changed, and a digest of those rows.
+    patience_start: int = 0
+    training_digest: str | None = None
 
     @property
     def n_rounds(self) -> int:

@@ -108,7 +108,7 @@ def require_equal(group: Group, facts: Mapping[str, Any]) -> None:
             differences = [
                 f"{name} is {first.get(name)!r} on rank 0 and {other.get(name)!r} on rank {rank}"
                 for name in first | other
-                if _canonical(first.get(name)) != _canonical(other.get(name))
+                if canonical(first.get(name)) != canonical(other.get(name))
             ]
             if differences:
                 raise ValueError(
@@ -116,7 +116,7 @@ def require_equal(group: Group, facts: Mapping[str, Any]) -> None:
                 )
 
 
-def _canonical(value: Any) -> Any:
+def canonical(value: Any) -> Any:
     """Lets 1 equal 1.0, and NaN equal itself."""
     return json.loads(json.dumps(value), parse_constant=str)
 

@@ -1,6 +1,7 @@
 """The round loop, which every rank of a fit runs in step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState, Callback, Observer, RoundState
 from gbdist.training.tree.forest_builder import ForestBuilder
+from gbdist.training.warm_start import find_patience_start, training_digest, why_nothing_was_gained
 
 
 def boost(
@@ -36,6 +38,8 @@ def boost(
     objective = data.objective
     if start is None:
         start = _beginning(data, group)
+    patience_start = find_patience_start(params, data, binned, start, group, backend)
+    start = replace(start, patience_start=patience_start)
     evaluation = Evaluation(params, objective, data.evals, data.classes, start, group, backend)
     booster = Booster(params, data, binned, start.forest, group, backend)
     builder = ForestBuilder(start.forest, binned.columns, group)
@@ -44,7 +48,8 @@ def boost(
 
     def state_so_far(since: int = 0) -> BoostingState:
         forest, history = builder.forest(since), evaluation.history(since)
-        return BoostingState(forest, objective.link, history, evaluation.best_iteration, stopped)
+        best = evaluation.best_iteration
+        return BoostingState(forest, objective.link, history, best, stopped, patience_start)
 
     for iteration in range(start.forest.n_rounds, params.n_estimators):
         if stopped or evaluation.has_stopped:
@@ -58,6 +63,13 @@ def boost(
             observer(state, state_so_far)
 
     result = state_so_far()
+    if params.early_stopping_rounds is not None:
+        digest = training_digest(data, binned, booster.trainer.scores(), group, backend)
+        result = replace(result, training_digest=digest)
+    if reason := why_nothing_was_gained(params, result, evaluation.has_stopped):
+        warn(reason)
+    if params.init_model and params.init_model.forest.n_rounds == result.forest.n_rounds:
+        return result  # The fit that grew these rounds has reported their faults.
     evaluation.warn_if_misled()
     if fault := find_fault(result.forest, params, data, binned.columns, booster.trainer, group):
         warn(fault)

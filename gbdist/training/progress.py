@@ -17,6 +17,9 @@ class BoostingState:
     history: History
     best_iteration: int | None
     stopped: bool = False  # A callback ended the fit, so resuming adds no round.
+    # As in `Model`. Only the state that a fit ends with has a digest.
+    patience_start: int = 0
+    training_digest: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,4 +74,6 @@ def _make_model(params: TrainParams, data: TrainingData, state: BoostingState) -
         state.history,
         state.best_iteration,
         trained_on_sparse=data.source.size.is_sparse,
+        patience_start=state.patience_start,
+        training_digest=state.training_digest,
     )

@@ -86,11 +86,10 @@ def test_a_new_eval_set_gets_the_history_that_it_would_have_had():
         assert_same(fit(rows, [new], ranks=2, start=start, n_estimators=6), whole)
 
 
-def test_a_start_that_is_long_past_its_best_round_says_so():
+def test_a_start_that_is_long_past_its_best_round_adds_none():
     rows, evals = problem("squared_error"), [problem("squared_error", 200, seed=1)]
     start = fit(rows, **OVERFITS | {"n_estimators": 30})
-    with pytest.warns(UserWarning, match="No round was added"):
-        assert fit(rows, evals, start=start, **OVERFITS).forest.n_rounds == 30
+    assert fit(rows, evals, start=start, **OVERFITS).forest.n_rounds == 30
 
 
 def test_a_warm_start_on_other_rows_keeps_the_old_trees_and_fits_the_new_rows():

@@ -24,6 +24,7 @@ class BinningResult:
     data: BinnedData
     columns: Columns
     scores: Floats | None  # (outputs, rows), if the fit has a start. Its trainer keeps them.
+    holds_last_round: bool = False  # Whether the start's last trees split only between these bins.
 
 
 def bin_rows(
@@ -56,7 +57,9 @@ def bin_rows(
     binned = backend.bin(last_pass(), columns.bins, data.source.size)
     if digest:
         binned = replace(binned, digest=digest.finish())
-    return BinningResult(binned, columns, replay.finish(binned) if replay else None)
+    if replay is None:
+        return BinningResult(binned, columns, None)
+    return BinningResult(binned, columns, replay.finish(binned), replay.ends_on_bins)
 
 
 def _first_pass(

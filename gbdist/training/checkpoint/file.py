@@ -41,6 +41,7 @@ def to_bytes(checkpoint: Checkpoint) -> bytes:
         "history": progress.history,
         "best_iteration": progress.best_iteration,
         "stopped": progress.stopped,
+        "patience_start": progress.patience_start,
     }
     forest = progress.forest
     return CHECKPOINT_FORMAT.encode(metadata, forest_sections(forest), forest_version(forest))
@@ -67,7 +68,9 @@ def _decode(contents: Contents, source: str) -> Checkpoint:
             } if link in get_args(Link):
                 forest = read_forest(contents)
                 require(best is None or 0 <= best < forest.n_rounds, "its best round doesn't exist")
-                progress = BoostingState(forest, link, read_history(history), best, stopped)
+                start = contents.metadata.get("patience_start", 0)
+                require(type(start) is int and start >= 0, "its patience has no first round")
+                progress = BoostingState(forest, link, read_history(history), best, stopped, start)
                 return Checkpoint(Identity(parameters, data), progress)
         raise ValueError("its metadata is incomplete")
     except ValueError as error:

@@ -38,6 +38,7 @@ class Evaluation:
         self._group = group
         self._backend = backend
         self._patience = params.early_stopping_rounds if evals else None
+        self._patience_start = start.patience_start
         self._restart(start.forest.base_score)
         if evals and start.forest.n_rounds:
             self._catch_up(start)
@@ -55,7 +56,9 @@ class Evaluation:
             for metric in params.eval_metric or [objective.default_metric]
         ]
         self._rounds: list[list[float]] = []  # For each round, the value of each metric.
-        self._best = (math.inf, 0)
+        # Each a loss and its round. Predictions end at the first, and patience runs from the
+        # second, which is the best since the training rows or parameters last changed.
+        self._best = self._recent_best = (math.inf, 0)
         # The objective's own metric, as a second opinion on the one that decides.
         self._loss: Metric | None = None
         if self._patience is not None and self._metrics[-1][1].name != objective.default_metric:
@@ -86,12 +89,6 @@ class Evaluation:
         self._restart(forest.base_score)
         for index in range(forest.n_rounds):
             self.add_round(forest.rounds(index, index + 1))
-        if self.has_stopped:
-            warn(
-                f"No round was added: on this eval set the model was best in round "
-                f"{self.best_iteration} of its {forest.n_rounds}, which is early_stopping_rounds "
-                "or more ago. Raise early_stopping_rounds, or set it to None."
-            )
 
     def add_round(self, trees: Forest) -> dict[str, dict[str, float]]:
         """Take one round's trees, and return the metrics after them."""
@@ -112,8 +109,13 @@ class Evaluation:
 
     def _record(self, values: list[float]) -> None:
         loss = _as_loss(self._metrics[-1][1], values[-1])
-        if loss < self._best[0]:  # A tie is no progress, and nor is NaN.
-            self._best = (loss, len(self._rounds))
+        index = len(self._rounds)
+        if index == self._patience_start - 1:  # The new rounds must improve on the last old one.
+            self._recent_best = (math.inf, index)
+        if loss < self._recent_best[0]:  # A tie is no progress, and nor is NaN.
+            self._recent_best = (loss, index)
+        if loss < self._best[0]:
+            self._best = (loss, index)
         self._rounds.append(values)
 
     @property
@@ -122,7 +124,8 @@ class Evaluation:
 
     @property
     def has_stopped(self) -> bool:
-        return self._patience is not None and len(self._rounds) - self._best[1] > self._patience
+        patience = self._patience
+        return patience is not None and len(self._rounds) - self._recent_best[1] > patience
 
     def warn_if_misled(self) -> None:
         """Say so if the deciding metric never had a value, or ran against the loss throughout."""
