@@ -28,7 +28,7 @@ from gbdist.training import booster, worker
 
 STAGES = {
     "binning": ["bin_rows", "__init__"],
-    "gradients": ["measure_derivatives", "round_derivatives"],
+    "gradients": ["measure_derivatives", "tally_precision", "round_derivatives"],
     "histograms": ["build_histograms"],
     "split search": ["find_splits"],
     "partition and scores": ["start_tree", "apply_splits", "finish_tree"],

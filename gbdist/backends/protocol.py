@@ -196,8 +196,17 @@ class Trainer(Protocol):
     def measure_derivatives(self) -> Buffer:
         """The local Peaks of each output, to be all-reduced by maximum."""
 
-    def round_derivatives(self) -> None:
-        """Turn every output's derivatives into fixed point, on the scale of its peaks."""
+    def tally_precision(self, forms: np.ndarray, check: np.ndarray) -> np.ndarray:
+        """The local rows' PRECISION_TALLY of each output, were its WIDENING that in `forms`.
+
+        `check` is a PRECISION_CHECK record. Ordinary fits never call this, as it waits.
+        """
+
+    def round_derivatives(self, forms: np.ndarray | None = None) -> None:
+        """Turn every output's derivatives into fixed point, on the scale of its peaks.
+
+        `forms` has a WIDENING record for each output, and is None if all are narrow.
+        """
 
     # Once a tree.
 

@@ -10,6 +10,7 @@ from gbdist.training.binning.passes import BinningResult
 from gbdist.training.group import Group
 from gbdist.training.objectives.refit import LEAF_BITS, set_leaf_values
 from gbdist.training.params import TrainParams
+from gbdist.training.precision import PrecisionGuard
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.tree import rules
 from gbdist.training.tree.grower import TreeGrower
@@ -55,6 +56,8 @@ class Booster:
         loss = LossSpec(objective.loss, objective.quantiles, objective.bounds)
         self.trainer = trainer = backend.trainer(binned.data, rows, loss, spec)
         self._grower = TreeGrower(trainer, spec, group)
+        self._precision = PrecisionGuard(params, data, group)
+        self._forms: np.ndarray | None = None  # Of this round's derivatives; None if narrow.
         self._supply_gradients = objective.gradient_source(trainer, train, group, backend)
 
     def grow_round(self, iteration: int) -> list[GrownTree]:
@@ -86,7 +89,8 @@ class Booster:
         self._supply_gradients()
         if objective.bounds is None:
             self._group.allreduce(trainer.measure_derivatives(), "max")
-        trainer.round_derivatives()
+        self._forms = self._precision.choose_forms(trainer)
+        trainer.round_derivatives(self._forms)
 
     def _grow_tree(self, iteration: int, output: int) -> GrownTree:
         objective = self._objective
@@ -103,11 +107,14 @@ class Booster:
     def _refit(self, nodes: np.ndarray, iteration: int, output: int) -> None:
         if np.isnan(nodes["value"][0]):
             return
-        trainer = self.trainer
+        trainer, refitter = self.trainer, self._objective.refitters[output]
         # Taking turns keeps the medians of small, even leaves from leaning one way.
-        values = self._objective.refitters[output].leaf_values(
+        values = refitter.leaf_values(
             trainer, nodes["left"] < 0, LEAF_BITS, iteration % 2 == 1, self._group
         )
+        if self._forms is not None:
+            newton_steps = nodes["value"] / self._params.learning_rate
+            values = np.where(refitter.is_coarse(values), newton_steps, values)
         if limit := self._params.max_delta_step:
             values = values.clip(-limit, limit)
         set_leaf_values(nodes, self._params.learning_rate * values, self._monotone)

@@ -14,10 +14,19 @@ from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import fixed_point_weights
 from gbdist.numerics.exact_sums import binary_exponent, chunks, exact_sum, weighted_mean
 from gbdist.training.group import Group
+from gbdist.training.params import TrainParams
 
 SUM_BITS = 62  # No sum of fixed-point terms reaches 2 ** SUM_BITS.
+# Fixed point is widened only if at least this share of the rows would lose their precision.
+COARSE_SHARE = 1 / 32
+_LEAST_PRECISE_WEIGHT = 2.0 ** (2 - GRADIENT_BITS)
 
 RowValues = Callable[[slice], Floats]
+
+
+def significant_hessian(params: TrainParams) -> float:
+    """Rows whose weighted hessians add up to less than this can hardly shape a tree."""
+    return 4 * max(params.reg_lambda, params.min_child_weight)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +35,8 @@ class Weights:
 
     Small weights are scaled up to a mean of 1, so that weighting loses no bits of a fixed-point
     derivative. Large ones are scaled down only as far as 64-bit sums need: whole weights then stay
-    whole, and a weight of k adds exactly what k copies of the row would.
+    whole, and a weight of k adds exactly what k copies of the row would. If many rows would
+    still be too light for fixed point, and they matter, all are scaled up as far as the sums allow.
     """
 
     values: Floats | None  # None if every row has weight 1.
@@ -34,12 +44,18 @@ class Weights:
     total: Fraction  # Over all ranks, after scaling.
 
     @classmethod
-    def of(cls, data: Targets, group: Group) -> Self:
+    def of(cls, data: Targets, group: Group, significant: float = math.inf) -> Self:
+        """Rows matter if their weights add up to more than `significant`."""
         if data.weights is None:
             return cls(None, 0, Fraction(data.total_rows))
         total = exact_sum(data.weights, group)
         wanted = max(0, -binary_exponent(total / data.total_rows))
-        exponent = min(wanted, SUM_BITS - GRADIENT_BITS - 1 - binary_exponent(total))
+        most = SUM_BITS - GRADIENT_BITS - 1 - binary_exponent(total)
+        exponent = min(wanted, most)
+        light = data.weights[data.weights < math.ldexp(_LEAST_PRECISE_WEIGHT, -exponent)]
+        many = group.allreduce(np.array([len(light)]))[0] >= COARSE_SHARE * data.total_rows
+        if many and exact_sum(light, group) > significant:
+            exponent = most
         values = np.ldexp(data.weights, exponent) if exponent else data.weights
         return cls(values, exponent, total * Fraction(2) ** exponent)
 

@@ -8,10 +8,8 @@
 namespace gbdist {
 
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
-GBDIST_INLINE u32 float_bits(float x) { return __float_as_uint(x); }
 GBDIST_INLINE float next_toward(float x, float goal) { return ::nextafterf(x, goal); }
 #else
-GBDIST_INLINE u32 float_bits(float x) { return __builtin_bit_cast(u32, x); }
 GBDIST_INLINE float next_toward(float x, float goal) { return __builtin_nextafterf(x, goal); }
 #endif
 GBDIST_INLINE u64 float_bits(double x) { return to_bits(x); }

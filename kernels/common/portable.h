@@ -20,10 +20,14 @@ using u64 = unsigned long long;
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
 GBDIST_INLINE u64 to_bits(double x) { return static_cast<u64>(__double_as_longlong(x)); }
 GBDIST_INLINE double from_bits(u64 bits) { return __longlong_as_double(static_cast<i64>(bits)); }
+GBDIST_INLINE u32 float_bits(float x) { return __float_as_uint(x); }
+GBDIST_INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 GBDIST_INLINE double round_to_even(double x) { return ::rint(x); }
 #else
 GBDIST_INLINE u64 to_bits(double x) { return __builtin_bit_cast(u64, x); }
 GBDIST_INLINE double from_bits(u64 bits) { return __builtin_bit_cast(double, bits); }
+GBDIST_INLINE u32 float_bits(float x) { return __builtin_bit_cast(u32, x); }
+GBDIST_INLINE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 GBDIST_INLINE double round_to_even(double x) { return __builtin_rint(x); }
 #endif
 

@@ -24,10 +24,35 @@ struct Column {
   i32 monotone;     // -1, 0 or 1.
 };
 
-// A row's derivatives in fixed point, before weighting.
+// A row's derivatives as a round stores them: integers before weighting or, in the wide form, the
+// bits of two floats after it.
 struct GradientPair {
   i32 gradient;
   i32 hessian;
+};
+
+// The form of one output's derivatives in one round; see fixed_point.h. All 0 is the narrow form.
+struct Widening {
+  i32 wide;
+  i32 gradient_bits;  // The wide form's unit is the narrow one's over 2 to this power.
+  i32 hessian_bits;
+  i32 padding;
+};
+
+// What a PrecisionTally needs to know of the fit.
+struct PrecisionCheck {
+  double negligible_step;  // A gradient below this times its hessian has nothing left to teach.
+  double hessian_scale;    // Turns a weighted hessian into a share of what could shape a tree.
+};
+
+// Sums over rows that tell whether a form suits one output's derivatives. A row is *coarse* if the
+// form keeps next to nothing of its gradient or of its hessian.
+struct PrecisionTally {
+  i64 gradient_bound;  // These two are at least the sum of the rows' absolute fixed-point terms.
+  i64 hessian_bound;
+  i64 coarse_rows;
+  i64 coarse_weight;   // In units of 2^-kGradientBits, like the next.
+  i64 coarse_hessian;  // Times `hessian_scale`, with at most 1 from each row.
 };
 
 // Weighted fixed-point sums over rows. Every row adds at least 1 to `hessian`, so 0 means empty.

@@ -19,11 +19,6 @@ GBDIST_INLINE i32 residual_digit(double residual, u64 prefix, i32 known, i32 wid
   return (leading >> width) == prefix ? static_cast<i32>(leading & ((1u << width) - 1)) : -1;
 }
 
-// A row's weight in fixed point. `weight` is 1 in an unweighted fit.
-GBDIST_INLINE i64 fixed_point_weight(double weight) {
-  return weigh_positive(1 << kGradientBits, weight);
-}
-
 // A row's weighted distance from `centre` in units of delta * 2^-kGradientBits, cut off at delta.
 GBDIST_INLINE i64 clipped_residual(double residual, double centre, double delta, double weight) {
   const double share = clamp((residual - centre) / delta, -1.0, 1.0);

@@ -35,12 +35,15 @@ struct Criterion {
   i32 finite;  // False when a derivative overflowed: nothing splits, and the root's value is NaN.
 };
 
-GBDIST_INLINE Criterion make_criterion(const TreeRules& rules, const Peaks& peaks) {
+GBDIST_INLINE Criterion make_criterion(const TreeRules& rules, const Peaks& peaks,
+                                       const Widening& form) {
   constexpr double kHuge = 0x1p500;  // Beyond any sum, and still finite when multiplied by one.
   Criterion c;
   c.finite = peaks_are_finite(peaks);
-  c.gradient_exponent = fixed_point_exponent(peaks.gradient) + rules.weight_exponent;
-  c.hessian_exponent = fixed_point_exponent(peaks.hessian) + rules.weight_exponent;
+  c.gradient_exponent =
+      fixed_point_exponent(peaks.gradient) + form.gradient_bits + rules.weight_exponent;
+  c.hessian_exponent =
+      fixed_point_exponent(peaks.hessian) + form.hessian_bits + rules.weight_exponent;
   c.lambda = smaller(scale_by(rules.reg_lambda, c.hessian_exponent), kHuge);
   c.alpha = smaller(scale_by(rules.reg_alpha, c.gradient_exponent), kHuge);
   c.gamma = scale_by(rules.gamma, 2 * c.gradient_exponent - c.hessian_exponent);

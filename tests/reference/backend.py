@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from gbdist.backends.protocol import BinnedData, LocalHistograms, ObjectiveBuffers, Survey
-from gbdist.backends.records import LossKind
+from gbdist.backends.records import PRECISION_TALLY, WIDENING, LossKind
 from tests.reference import losses
 from tests.reference.arithmetic import (
     GRADIENT_BITS,
@@ -83,29 +83,55 @@ class ReferenceTrainer:
     def measure_derivatives(self):
         return np.abs(self._derivatives()).max(axis=2).view(np.int64).ravel()
 
-    def round_derivatives(self):
+    def _scaled(self, forms):
+        """The derivatives in narrow units, weighted in the forms' units, and those exponents."""
         derivatives = self._derivatives()
         assert np.isfinite(derivatives).all()
         peaks = np.abs(derivatives).max(axis=2)
         if self.loss_spec.bounds is not None:
             assert (peaks <= self.loss_spec.bounds).all(), "the bounds must hold for any scores"
             peaks[:] = self.loss_spec.bounds
-        self.exponents = np.vectorize(fixed_point_exponent)(peaks)
-        self.fixed = nearest(np.ldexp(derivatives, self.exponents[:, :, None]))
+        exponents = np.vectorize(fixed_point_exponent)(peaks)
+        derivatives[:, 1] = derivatives[:, 1].clip(0)
+        narrow = np.ldexp(derivatives, exponents[:, :, None])
+        more = np.column_stack([forms["gradient_bits"], forms["hessian_bits"]])
+        return narrow, np.ldexp(narrow * self.weights, more[:, :, None]), exponents + more
+
+    @np.errstate(over="ignore")  # A share of the hessian is cut off at 1.
+    def tally_precision(self, forms, check):
+        check, tallies = _fields(check), np.zeros(len(forms), PRECISION_TALLY)
+        terms, weights = np.abs(self._scaled(forms)[1]), self.weights
+        for output, (gradients, hessians) in enumerate(self._derivatives()):
+            hessians = hessians.clip(0)
+            limits = [[1 / 16], [1 / 2]] if forms["wide"][output] else 2 * weights.clip(1)
+            relevant = [np.abs(gradients) > check.negligible_step * hessians, hessians > 0]
+            coarse = ((terms[output] < limits) & relevant).any(axis=0)
+            shares = (hessians * weights * check.hessian_scale).clip(max=1)
+            tallies[output] = (
+                *(terms[output].astype(np.int64) + 1).sum(axis=1),
+                coarse.sum(),
+                nearest(2**GRADIENT_BITS * weights[coarse]).clip(1).sum(),
+                nearest(2**GRADIENT_BITS * shares[coarse]).sum(),
+            )
+        return tallies
+
+    def round_derivatives(self, forms=None):
+        forms = np.zeros(len(self.raw), WIDENING) if forms is None else forms
+        narrow, wide, self.exponents = self._scaled(forms)
+        narrow = nearest(narrow)
+        narrow[:, 1] = narrow[:, 1].clip(1)
+        is_wide = forms["wide"][:, None, None]
+        self.terms = nearest(np.where(is_wide, wide.astype(np.float32), narrow * self.weights))
+        assert (np.abs(self.terms).sum(axis=2, dtype=object) < 2**62).all()
 
     def start_tree(self, output, draws, columns):
         draws = _fields(draws)
         positions = np.arange(self.n_rows, dtype=np.uint64)
         self.output = output
         self.sampled = draw(draws.row_key, positions) >> 32 < draws.row_threshold
-        gradients, hessians = self.fixed[output]
-        terms = self.sampled * np.array(
-            [
-                nearest(gradients * self.weights),
-                nearest(hessians.clip(1) * self.weights).clip(1),
-                np.full(self.n_rows, self.rules.min_samples_leaf > 0),
-            ]
-        )
+        gradients, hessians = self.terms[output]
+        counts = np.full(self.n_rows, self.rules.min_samples_leaf > 0)
+        terms = self.sampled * np.array([gradients, hessians.clip(1), counts])
         with np.errstate(all="ignore"):  # Rules may overflow on the scale of tiny derivatives.
             criterion = Criterion(self.rules, *self.exponents[output])
         self.tree = Tree(self.spec, self.bins, terms, criterion, draws, columns)

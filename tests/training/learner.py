@@ -17,7 +17,7 @@ from gbdist.training.objectives import BUILT_IN, make_objective
 from gbdist.training.params import TrainParams, check_values
 from gbdist.training.prepare.constraints import find_constraints
 from gbdist.training.prepare.datasets import TrainingData
-from gbdist.training.weights import Weights
+from gbdist.training.weights import Weights, significant_hessian
 from tests.gpu.hardware import gpu_of
 from tests.ranks import run_ranks
 
@@ -79,7 +79,8 @@ def training_data(rows, evals, params, objective, group, source_of=Source.of, n_
     """What `prepare` would return on this rank. `source_of` takes the rank's matrix."""
     train, shards = rows.shard(group), tuple(each.shard(group) for each in evals)
     constraints = find_constraints(params, rows.schema, n_classes)
-    own = source_of(train.matrix), train.targets, Weights.of(train.targets, group), shards
+    weights = Weights.of(train.targets, group, significant_hessian(params))
+    own = source_of(train.matrix), train.targets, weights, shards
     return TrainingData(rows.schema, None, objective, constraints, *own)
 
 

@@ -17,7 +17,7 @@ from gbdist.backends.protocol import (
     TrainingRows,
     TreeSpec,
 )
-from gbdist.backends.records import SPLIT, SUMS, TREE_NODE
+from gbdist.backends.records import PRECISION_TALLY, SPLIT, SUMS, TREE_NODE, WIDENING
 from gbdist.numerics.extension import as_bytes, native
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class CpuTrainer:
         self._peaks = np.zeros((len(self._scores), 2), np.int64)
         if loss.bounds is not None:
             self._peaks.view(np.float64)[:] = loss.bounds
+        self._narrow = as_bytes(np.zeros(len(self._scores), WIDENING))
         self._words = np.empty(0, np.int64)
         self._borrowed = labels, weights, runs, columns, groups = (
             np.ascontiguousarray(rows.labels),
@@ -87,8 +88,13 @@ class CpuTrainer:
         self._native.measure(self._peaks)
         return self._peaks
 
-    def round_derivatives(self) -> None:
-        self._native.round(self._peaks)
+    def tally_precision(self, forms: np.ndarray, check: np.ndarray) -> np.ndarray:
+        tallies = np.empty(len(forms), PRECISION_TALLY)
+        self._native.tally(self._peaks, as_bytes(forms), as_bytes(check), as_bytes(tallies))
+        return tallies
+
+    def round_derivatives(self, forms: np.ndarray | None = None) -> None:
+        self._native.round(self._peaks, self._narrow if forms is None else as_bytes(forms))
 
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
         self._native.start_tree(output, as_bytes(draws), columns)

@@ -5,10 +5,10 @@ import numpy as np
 from gbdist.backends.cuda.launching import launch_over, load_kernels
 from gbdist.backends.cuda.records import LOSS_INPUTS, Argument
 from gbdist.backends.protocol import Floats, LossSpec, ObjectiveBuffers, TrainingRows
-from gbdist.backends.records import LossKind
+from gbdist.backends.records import PRECISION_TALLY, WIDENING, LossKind
 from gbdist.gpu import DeviceArray, Stream
 
-_KERNELS = "spread_scores clear_peaks measure_derivatives round_derivatives"
+_KERNELS = "spread_scores clear_peaks measure_derivatives tally_precision round_derivatives"
 
 
 class Gradients:
@@ -20,15 +20,19 @@ class Gradients:
         self._n_rows = len(rows.labels)
         shape = (len(rows.scores), self._n_rows)
         self.labels = stream.to_device(rows.labels)
+        self.weights = None if rows.weights is None else stream.to_device(rows.weights)
         self.scores = self._starting_scores(rows.scores)
         self.pairs = stream.device.empty((*shape, 2), np.int32)
         bounds = np.array(loss.bounds or (0.0, 0.0), np.float64)
         self.peaks = stream.to_device(np.tile(bounds.view(np.int64), (len(rows.scores), 1)))
+        self._forms = stream.device.empty(len(rows.scores), WIDENING)
+        self._tallies = stream.device.empty(len(rows.scores), PRECISION_TALLY)
         self._inputs = Argument.of(
             LOSS_INPUTS,
             loss=loss.record,
             quantiles=stream.to_device(loss.quantiles),
             labels=self.labels,
+            weights=self.weights,
             scores=self.scores,
             n_rows=self._n_rows,
         )
@@ -50,8 +54,18 @@ class Gradients:
         self._launch("measure_derivatives", self._n_rows, self._inputs, self.peaks)
         return self.peaks
 
-    def round(self) -> None:
-        self._launch("round_derivatives", self._n_rows, self._inputs, self.peaks, self.pairs)
+    def tally(self, forms: np.ndarray, check: np.ndarray) -> np.ndarray:
+        self._stream.upload(self._forms, forms)
+        self._stream.upload(self._tallies, np.zeros(len(forms), PRECISION_TALLY))
+        given = self._inputs, self.peaks, self._forms, check
+        self._launch("tally_precision", self._n_rows, *given, self._tallies)
+        return self._stream.download(self._tallies)
+
+    def round(self, forms: np.ndarray | None) -> None:
+        if forms is not None:
+            self._stream.upload(self._forms, forms)
+        given = self._inputs, self.peaks, None if forms is None else self._forms
+        self._launch("round_derivatives", self._n_rows, *given, self.pairs)
 
     def _launch(self, name: str, n_items: int, *args: object) -> None:
         launch_over(self._stream, self._kernels[name], n_items, *args)

@@ -1,10 +1,12 @@
 """Growing trees on a GPU. kernels/cuda/train/tree.cuh describes the state on the device.
 
 A step is five launches whatever its width, and reads nothing back. Everything is loaded and
-allocated by the time the first tree has started.
+allocated by the time the first tree has started, but for what an unweighted fit needs for the wide
+form of derivatives, which comes with its first use.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +35,7 @@ from gbdist.backends.protocol import (
     TrainingRows,
     TreeSpec,
 )
-from gbdist.backends.records import SPLIT
+from gbdist.backends.records import SPLIT, WIDENING
 from gbdist.gpu import DeviceArray, Kernel, Stream
 
 _KERNELS = {
@@ -64,7 +66,9 @@ class CudaTrainer:
         self._n_slots = min(schedule.slots, 2 ** int(spec.rules["max_depth"].item()) // 4)
         self._n_slots *= schedule.subtract
         self._per_task = 1 if schedule.subtract else 2
-        self._builder = HistogramBuilder(stream, data, spec, weighted=rows.weights is not None)
+        self._make_builder = partial(HistogramBuilder, stream, data, spec)
+        self._builder = self._make_builder(weighted=rows.weights is not None)
+        self._forms = self._narrow = np.zeros(len(rows.scores), WIDENING)
         step_size = schedule.max_width * self._per_task * self._builder.largest_size
         self._built = stream.device.empty(_ROOT_SUMS + step_size, np.int64)
         stream.memset(self._built)
@@ -84,13 +88,23 @@ class CudaTrainer:
     def measure_derivatives(self) -> DeviceArray:
         return self._gradients.measure()
 
-    def round_derivatives(self) -> None:
-        self._gradients.round()
+    def tally_precision(self, forms: np.ndarray, check: np.ndarray) -> np.ndarray:
+        return self._gradients.tally(forms, check)
+
+    def round_derivatives(self, forms: np.ndarray | None = None) -> None:
+        if forms is not None and not self._builder.weighted:
+            # With no collective in flight, loading and allocating have nothing to deadlock against.
+            self._stream.synchronize()
+            self._builder = self._make_builder(weighted=True)
+            self._tree.update(weighted_pairs=self._stream.device.empty((self._n_rows, 2), np.int64))
+        self._forms = self._narrow if forms is None else forms
+        self._gradients.round(forms)
 
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
         gradients, own = self._gradients, slice(output, output + 1)
         self._tree.update(
             draws=draws,
+            form=self._forms[own],
             peaks=gradients.peaks[own],
             pairs=gradients.pairs[own],
             scores=gradients.scores[own],
@@ -179,7 +193,7 @@ class CudaTrainer:
     def _allocate_tree(self, rows: TrainingRows, spec: TreeSpec) -> Argument:
         stream, empty = self._stream, self._stream.device.empty
         width = spec.schedule.max_width
-        weights = None if rows.weights is None else stream.to_device(rows.weights)
+        weights = self._gradients.weights
         return Argument.of(
             TREE,
             rules=spec.rules,

@@ -51,7 +51,7 @@ class Summary:
         limit = min(max_bin, max(WIDE_DATA_BINS // n_columns, _LEAST_SURVEY_LIMIT))
         survey = Survey(np.zeros(n_columns, bool), np.zeros(n_columns, np.int64), np.zeros(0))
         sample_size = min(train.total_rows, max(SAMPLE_ROWS, _SAMPLE_ROWS_PER_BIN * max_bin))
-        sampled, parts = _sample_rows(train, sample_size, seed), []
+        sampled, parts = sample_rows(train, sample_size, seed), []
         codes = {key: np.empty(n_rows, np.min_scalar_type(n - 1)) for key, n in levels.items()}
         for rows, batch in source.batches():
             found = backend.survey(batch, limit)
@@ -82,7 +82,7 @@ def _merge(one: Survey, other: Survey, limit: int) -> Survey:
     return Survey(one.has_missing | other.has_missing, counts, listed)
 
 
-def _sample_rows(train: Targets, size: int, seed: int) -> Integers:
+def sample_rows(train: Targets, size: int, seed: int) -> Integers:
     """Draw a row from each of `size` equal ranges of all rows, and return the local ones."""
     if train.total_rows <= size:
         return np.arange(train.n_rows)

@@ -75,6 +75,13 @@ class LeafRefitter:
             values[leaves] += self.huber_delta * (clipped[leaves] / np.maximum(totals, 1))
         return values
 
+    def is_coarse(self, values: Floats) -> NDArray[np.bool_]:
+        """Which leaf values have few bits, since Huber's step is found in 24 bits of delta.
+
+        So far inside delta the loss is the squared error, and Newton's step is as good.
+        """
+        return np.abs(values) < (self.huber_delta or 0.0) * 2.0**-12
+
     def value_of_labels(self, labels: LabelResiduals, group: Group) -> float:
         return float(self.leaf_values(labels, np.ones(1, bool), 64, False, group)[0])
 

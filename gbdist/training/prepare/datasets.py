@@ -28,7 +28,7 @@ from gbdist.training.prepare.constraints import Constraints, find_constraints
 from gbdist.training.prepare.holdout import hold_out_queries, hold_out_rows
 from gbdist.training.prepare.labels import CheckedPart
 from gbdist.training.prepare.schema import conform, find_schema
-from gbdist.training.weights import Weights
+from gbdist.training.weights import Weights, significant_hessian
 
 MAX_TOTAL_ROWS = 2**38 - 1
 MAX_OUTPUTS = 2**16
@@ -92,7 +92,8 @@ def prepare(
         _encode(parts, own_traits, schema, classes, objective, group, device)
         for parts, own_traits in zip((shard.train, *shard.evals), traits, strict=True)
     )
-    source, weights = Source.of(train.matrix), Weights.of(train.targets, group)
+    source = Source.of(train.matrix)
+    weights = Weights.of(train.targets, group, significant_hessian(params))
     return TrainingData(
         schema, classes, objective, constraints, source, train.targets, weights, tuple(evals)
     )

@@ -40,8 +40,13 @@ void bind_derivatives(nb::class_<Trainer>& t) {
   define(t, "measure", [](Trainer& self, Output<i64> peaks) {
     self.gradients.measure(self.pool, as<Peaks>(peaks));
   });
-  define(t, "round", [](Trainer& self, Input<i64> peaks) {
-    self.gradients.round(self.pool, as<const Peaks>(peaks));
+  define(t, "tally",
+         [](Trainer& self, Input<i64> peaks, Input<u8> forms, Input<u8> check, Output<u8> tallies) {
+           self.gradients.tally(self.pool, as<const Peaks>(peaks), records<Widening>(forms),
+                                *records<PrecisionCheck>(check), as<PrecisionTally>(tallies));
+         });
+  define(t, "round", [](Trainer& self, Input<i64> peaks, Input<u8> forms) {
+    self.gradients.round(self.pool, as<const Peaks>(peaks), records<Widening>(forms));
   });
 }
 

@@ -1,6 +1,7 @@
 #include "cpu/train/gradients.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 
 #include "common/losses.h"
@@ -11,6 +12,12 @@ namespace {
 
 constexpr i64 kTileRows = 256;
 constexpr i64 kGrain = 32 * kTileRows;
+
+constexpr auto kUnitWeights = [] {
+  std::array<double, kTileRows> ones = {};
+  for (double& one : ones) one = 1.0;
+  return ones;
+}();
 
 struct DerivativeTile {
   double gradients[kTileRows];
@@ -85,6 +92,7 @@ Gradients::Gradients(const Targets& targets, const Loss& loss, const double* qua
       loss_(loss),
       quantiles_(loss.n_outputs),
       peaks_(loss.n_outputs),
+      forms_(loss.n_outputs),
       pairs_(targets.n_rows * loss.n_outputs) {
   if (loss.kind == kQuantile) std::copy_n(quantiles, loss.n_outputs, quantiles_.begin());
 }
@@ -146,13 +154,50 @@ void Gradients::measure(ThreadPool& pool, Peaks* peaks) const {
   }
 }
 
-void Gradients::round(ThreadPool& pool, const Peaks* peaks) {
+// The weights of the tile that starts at this row.
+const double* Gradients::weights_from(i64 row) const {
+  return targets_.weights ? targets_.weights + row : kUnitWeights.data();
+}
+
+void Gradients::tally(ThreadPool& pool, const Peaks* peaks, const Widening* forms,
+                      const PrecisionCheck& check, PrecisionTally* tallies) const {
+  const i64 stride = loss_.n_outputs + 2;  // Keeps each thread's sums on cache lines of their own.
+  std::vector<PrecisionTally> by_thread(pool.size() * stride);
+  pool.for_ranges(targets_.n_rows, kGrain, [&](i64 begin, i64 end, int thread) {
+    for_outputs(begin, end, [&](i32 k, i64 row, i64 size, const double* g, const double* h) {
+      if (!peaks_are_finite(peaks[k])) return;
+      const Scales scales = scales_of(peaks[k]);
+      const double* weights = weights_from(row);
+      PrecisionTally sum = by_thread[thread * stride + k];
+      for (i64 i = 0; i < size; ++i) {
+        sum = sum + tally_row({g[i], h[i]}, weights[i], scales, forms[k], check);
+      }
+      by_thread[thread * stride + k] = sum;
+    });
+  });
+  for (i32 k = 0; k < loss_.n_outputs; ++k) {
+    tallies[k] = {};
+    for (int thread = 0; thread < pool.size(); ++thread) {
+      tallies[k] = tallies[k] + by_thread[thread * stride + k];
+    }
+  }
+}
+
+void Gradients::round(ThreadPool& pool, const Peaks* peaks, const Widening* forms) {
   std::copy_n(peaks, loss_.n_outputs, peaks_.begin());
+  std::copy_n(forms, loss_.n_outputs, forms_.begin());
   pool.for_ranges(targets_.n_rows, kGrain, [&](i64 begin, i64 end, int) {
     for_outputs(begin, end, [&](i32 k, i64 row, i64 size, const double* g, const double* h) {
       const Scales scales = scales_of(peaks[k]);
       GradientPair* pairs = &pairs_[k * targets_.n_rows + row];
-      for (i64 i = 0; i < size; ++i) pairs[i] = to_fixed_point({g[i], h[i]}, scales);
+      if (const Widening form = forms[k]; form.wide) {
+        const double* weights = weights_from(row);
+        for (i64 i = 0; i < size; ++i) {
+          pairs[i] = to_wide_pair(in_units({g[i], h[i]}, weights[i], scales, form));
+        }
+      } else {
+        for (i64 i = 0; i < size; ++i) pairs[i] = to_fixed_point({g[i], h[i]}, scales);
+      }
     });
   });
 }

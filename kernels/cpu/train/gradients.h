@@ -21,18 +21,22 @@ class Gradients {
  public:
   Gradients(const Targets& targets, const Loss& loss, const double* quantiles);
 
-  // For a loss of kind kSupplied: both are [output][row], and are read by `measure` and `round`.
+  // For a loss of kind kSupplied: both are [output][row], and are read by the next three.
   void supply(const double* gradients, const double* hessians);
 
   void measure(ThreadPool& pool, Peaks* peaks) const;
-  void round(ThreadPool& pool, const Peaks* peaks);
+  void tally(ThreadPool& pool, const Peaks* peaks, const Widening* forms,
+             const PrecisionCheck& check, PrecisionTally* tallies) const;
+  void round(ThreadPool& pool, const Peaks* peaks, const Widening* forms);
 
   const Peaks& peaks(i32 output) const { return peaks_[output]; }
+  const Widening& form(i32 output) const { return forms_[output]; }
   const GradientPair* pairs(i32 output) const { return &pairs_[output * targets_.n_rows]; }
 
  private:
   template <typename Use>
   void for_outputs(i64 begin, i64 end, Use use) const;
+  const double* weights_from(i64 row) const;
 
   Targets targets_;
   Loss loss_;
@@ -40,6 +44,7 @@ class Gradients {
   const double* supplied_gradients_ = nullptr;
   const double* supplied_hessians_ = nullptr;
   std::vector<Peaks> peaks_;
+  std::vector<Widening> forms_;
   Buffer<GradientPair> pairs_;
 };
 

@@ -23,24 +23,16 @@ Trainer::Trainer(ThreadPool& threads, const BinnedMatrix& matrix, const TrainerS
            matrix.n_positions() * lanes_of(setup.rules)),
       step(threads, matrix, partition, tree, setup.ranks),
       setup_(setup),
-      stripe_sums_(partition.n_stripes()) {
-  if (setup.targets.weights) weighted_ = Buffer<WeightedPair>(setup.targets.n_rows);
-}
+      stripe_sums_(partition.n_stripes()) {}
 
-// Weighs the sampled rows' derivatives, and returns their sum.
-Sums Trainer::weigh_rows() {
-  const GradientPair* pairs = gradients.pairs(output_);
-  const double* weights = setup_.targets.weights;
-  WeightedPair* weighted = weighted_.data();
+// Adds up term(row) over the sampled rows.
+template <typename Term>
+Sums Trainer::sum_rows(Term term) {
   pool.for_each(partition.n_stripes(), [&](i64 stripe, int) {
     vectorised([&] {
       Sums sum = {};
       partition.for_rows(0, stripe, true, [&](u32 row) {
-        WeightedPair pair = {pairs[row].gradient, pairs[row].hessian};
-        if (weights) {
-          pair = weighted[row] = {weigh(pair.gradient, weights[row]),
-                                  weigh_positive(pair.hessian, weights[row])};
-        }
+        const auto pair = term(row);
         sum = sum + Sums{pair.gradient, pair.hessian, 1};
       });
       stripe_sums_[stripe] = sum;
@@ -55,11 +47,22 @@ Sums Trainer::weigh_rows() {
 void Trainer::start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns) {
   output_ = output;
   partition.reset(pool, draws, setup_.runs, setup_.n_runs);
-  local_root = weigh_rows();
-  tree.start(gradients.peaks(output), draws);
+  const GradientPair* pairs = gradients.pairs(output);
+  const double* weights = setup_.targets.weights;
+  const Widening& form = gradients.form(output);
+  WeightedPair* weighted =
+      form.wide || weights ? weighted_.reserve(setup_.targets.n_rows) : nullptr;
+  if (form.wide) {
+    local_root = sum_rows([=](u32 row) { return weighted[row] = round_wide_pair(pairs[row]); });
+  } else if (weights) {
+    local_root = sum_rows(
+        [=](u32 row) { return weighted[row] = weigh_narrow_pair(pairs[row], weights[row]); });
+  } else {
+    local_root = sum_rows([=](u32 row) { return pairs[row]; });
+  }
+  tree.start(gradients.peaks(output), form, draws);
   if (!setup_.ranks.distributed) tree.set_root(local_root);
-  step.start_tree({gradients.pairs(output), weighted_.data(), lanes_of(setup_.rules)}, columns,
-                  n_columns);
+  step.start_tree({pairs, weighted, lanes_of(setup_.rules)}, columns, n_columns);
 }
 
 void Trainer::apply_splits(const Split* splits, i64 n_splits) {

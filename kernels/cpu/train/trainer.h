@@ -48,7 +48,8 @@ class Trainer {
   Sums local_root;
 
  private:
-  Sums weigh_rows();
+  template <typename Term>
+  Sums sum_rows(Term term);
   void partition_rows();
   template <typename Visit>
   void for_residuals(Visit visit) const;

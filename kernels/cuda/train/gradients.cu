@@ -1,4 +1,4 @@
-// Each row's derivatives: their peaks, and their fixed-point form.
+// Each row's derivatives: their peaks, how well a fixed-point form holds them, and that form.
 #include "common/losses.h"
 #include "cuda/runtime/threads.cuh"
 
@@ -9,10 +9,13 @@ struct LossInputs {
   Loss loss;
   const double* quantiles;
   const double* labels;
+  const double* weights;  // Null for all 1.
   const double* scores;
   double* gradients;  // These two only for kSupplied.
   double* hessians;
   i64 n_rows;
+
+  GBDIST_INLINE double weight(i64 row) const { return weights ? weights[row] : 1.0; }
 
   GBDIST_INLINE Softmax softmax(i64 row) const {
     return loss.kind == kSoftmax ? softmax_of(scores + row, n_rows, loss.n_outputs) : Softmax{};
@@ -34,6 +37,11 @@ GBDIST_INLINE void raise_peak(i64* peak, i64 value) {
     value = larger(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   if (lane() == 0) atomicMax(peak, value);
+}
+
+GBDIST_INLINE void add_from_warp(i64* total, i64 value) {
+  value = warp_prefix(value);
+  if (lane() == kWarp - 1) add_global(total, value);
 }
 
 extern "C" __global__ void spread_scores(const double* starts, i64 n_rows, i64 size,
@@ -58,12 +66,37 @@ extern "C" __global__ void measure_derivatives(LossInputs inputs, Peaks* peaks) 
   }
 }
 
-extern "C" __global__ void round_derivatives(LossInputs inputs, const Peaks* peaks, int2* pairs) {
+extern "C" __global__ void tally_precision(LossInputs inputs, const Peaks* peaks,
+                                           const Widening* forms, PrecisionCheck check,
+                                           PrecisionTally* tallies) {
+  for (i32 output = 0; output < inputs.loss.n_outputs; ++output) {
+    if (!peaks_are_finite(peaks[output])) continue;
+    const Scales scales = scales_of(peaks[output]);
+    PrecisionTally sum = {};
+    for (i64 row = grid_thread(); row < inputs.n_rows; row += grid_threads()) {
+      const Derivatives d = inputs.at(output, row, inputs.softmax(row));
+      sum = sum + tally_row(d, inputs.weight(row), scales, forms[output], check);
+    }
+    add_from_warp(&tallies[output].gradient_bound, sum.gradient_bound);
+    add_from_warp(&tallies[output].hessian_bound, sum.hessian_bound);
+    add_from_warp(&tallies[output].coarse_rows, sum.coarse_rows);
+    add_from_warp(&tallies[output].coarse_weight, sum.coarse_weight);
+    add_from_warp(&tallies[output].coarse_hessian, sum.coarse_hessian);
+  }
+}
+
+// `forms` is null if all are narrow.
+extern "C" __global__ void round_derivatives(LossInputs inputs, const Peaks* peaks,
+                                             const Widening* forms, int2* pairs) {
   for (i64 row = grid_thread(); row < inputs.n_rows; row += grid_threads()) {
     const Softmax softmax = inputs.softmax(row);
     for (i32 output = 0; output < inputs.loss.n_outputs; ++output) {
+      const Derivatives d = inputs.at(output, row, softmax);
+      const Scales scales = scales_of(peaks[output]);
       const GradientPair pair =
-          to_fixed_point(inputs.at(output, row, softmax), scales_of(peaks[output]));
+          forms && forms[output].wide
+              ? to_wide_pair(in_units(d, inputs.weight(row), scales, forms[output]))
+              : to_fixed_point(d, scales);
       pairs[output * inputs.n_rows + row] = make_int2(pair.gradient, pair.hessian);
     }
   }

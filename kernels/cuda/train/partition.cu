@@ -53,11 +53,13 @@ GBDIST_INLINE void scatter(const ThreadRows& chunk, i64 size, i32* begin, i32* e
 
 GBDIST_INLINE Sums weighted_sums(const Tree& tree, i64 row) {
   const int2 pair = __ldg(tree.pairs + row);
-  if (!tree.weights) return {pair.x, pair.y, tree.lanes == 3};
-  const double weight = __ldg(tree.weights + row);
-  const Sums sums = {weigh(pair.x, weight), weigh_positive(pair.y, weight), tree.lanes == 3};
-  tree.weighted_pairs[row] = make_longlong2(sums.gradient, sums.hessian);
-  return sums;
+  if (!tree.weighted_pairs) return {pair.x, pair.y, tree.lanes == 3};
+  const WeightedPair term =
+      tree.form.wide
+          ? round_wide_pair({pair.x, pair.y})
+          : weigh_narrow_pair({pair.x, pair.y}, tree.weights ? __ldg(tree.weights + row) : 1.0);
+  tree.weighted_pairs[row] = make_longlong2(term.gradient, term.hessian);
+  return {term.gradient, term.hessian, tree.lanes == 3};
 }
 
 }  // namespace

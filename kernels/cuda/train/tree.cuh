@@ -67,6 +67,7 @@ struct TreeColumn {
 struct Tree {
   TreeRules rules;
   TreeDraws draws;
+  Widening form;
   BinnedRows rows;
   const Column* columns;
   const u64* groups;
@@ -76,8 +77,8 @@ struct Tree {
   double* scores;
   const double* labels;
   const Run* runs;
-  const double* weights;      // Null in an unweighted fit, like the next.
-  longlong2* weighted_pairs;  // Weighed once a tree, not once a level.
+  const double* weights;      // Null in an unweighted fit.
+  longlong2* weighted_pairs;  // Made once a tree. Null until there are weights or a wide form.
   i32* order;                 // Two lists of rows; see the top of this file.
   Criterion* criterion;
   TreeCounters* counters;

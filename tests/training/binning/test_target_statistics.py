@@ -121,3 +121,15 @@ def test_groups_of_levels_give_one_model(gpus, place):
     rows = rows.but(X=csr_array(rows.X)) if place == "sparse" else rows
     where = {"gpu": True} if place == "gpu" else {"ranks": 3}
     assert_same(fit(rows, start=start, n_estimators=4, **where), whole)
+
+
+def test_a_huge_label_with_no_weight_to_speak_of_does_not_hide_the_levels():
+    effects = np.random.default_rng(0).normal(size=600)
+    rows, new = with_effects(effects, 6000, 1), with_effects(effects, 6000, 2)
+    y, weights = rows.y.copy(), np.ones(6000)
+    y[7], weights[7] = 1e12, 1e-24
+    plain, spoilt = (
+        np.mean((predict(fit(each, ranks=2, n_estimators=15), new.X) - new.y) ** 2)
+        for each in (rows, rows.but(y=y, weights=weights))
+    )
+    assert spoilt < 1.03 * plain

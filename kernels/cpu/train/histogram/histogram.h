@@ -16,14 +16,10 @@
 
 #include <vector>
 
+#include "common/fixed_point.h"
 #include "cpu/train/partition.h"
 
 namespace gbdist {
-
-struct WeightedPair {
-  i64 gradient;
-  i64 hessian;
-};
 
 // What each row adds to its bins.
 struct RowValues {
