@@ -18,6 +18,10 @@ def smooth_absolute_error(y, raw):
     return (raw - y) / spread, 1 / spread
 
 
+def squared_error(y, raw):
+    return raw - y, np.ones(len(y))
+
+
 def worst_error(y, predictions, sample_weight=None):
     return float(np.abs(np.transpose(predictions) - y).max())
 
@@ -86,6 +90,12 @@ DATA = [
 # These change how a model is reached, and not the model.
 NEUTRAL = ["sparse", "tiny_budget", "warm_start", "evaluation"]
 FEATURES = [*PARAMETERS, *DATA, *NEUTRAL]
+# For WIDE_RANGE only, like the features of `Scenario._add_range`.
+_RANGE_PARAMETERS = {
+    "huge_delta": {"huber_delta": 1e12},
+    "unbounded": {"objective": squared_error},
+    "small_steps": {"max_delta_step": 1.0},
+}
 
 _EVAL_NAMES = {
     "sample_weight": "sample_weight_eval_set",
@@ -140,7 +150,7 @@ class Scenario:
         kind, parameters, metrics, _ = OBJECTIVES[self.objective]
         parameters = {"n_estimators": 3, "max_depth": self.depth, "learning_rate": 0.4} | parameters
         for feature in self.features:
-            parameters |= PARAMETERS.get(feature, {})
+            parameters |= (PARAMETERS | _RANGE_PARAMETERS).get(feature, {})
         columns = {"categories": FEW_LEVELS, "many_categories": MANY_LEVELS}
         if categories := [column for name, column in columns.items() if name in self]:
             parameters["categorical_features"] = categories
@@ -168,9 +178,21 @@ class Scenario:
         if "margins" in self or "intercept" in self:
             several = self.objective in SEVERAL_OUTPUTS
             rows["base_margin"] = random.random((n_rows, 3) if several else n_rows)
+        self._add_range(rows, n_rows)
         if self.objective == "ranking":
             rows["qid"] = np.cumsum(random.random(n_rows) < 0.04)
         return rows
+
+    def _add_range(self, rows, n_rows):
+        """Make some rows' labels, weights or expected labels about 1e12 times the others'."""
+        if "faint_giants" in self:
+            rows["y"][5::200] = 1e12
+            rows.setdefault("sample_weight", np.ones(n_rows))[5::200] = 1e-24
+        if "heavy_giants" in self:
+            order = np.argsort(rows["y"], kind="stable")
+            rows.setdefault("sample_weight", np.ones(n_rows))[order[-n_rows // 4 :]] *= 1e12
+        if "giant_margins" in self:
+            rows.setdefault("base_margin", np.zeros(n_rows))[5::200] += 30
 
     def unseen_rows(self):
         return replace(self, n_rows=600).rows(stream=2)["X"]
@@ -188,6 +210,19 @@ class Scenario:
         rows = self.rows(stream)
         cuts = uneven_shards(len(rows["y"]), world_size, self.seed + stream)
         return [{name: values[cut] for name, values in rows.items()} for cut in cuts]
+
+
+# Their rounds need the wide form of derivatives, or for the last one its finer gains.
+WIDE_RANGE = [
+    Scenario("squared", ("faint_giants", "many_categories", "min_rows", "warm_start")),
+    Scenario("huber", ("faint_giants", "huge_delta", "subsample")),
+    Scenario("poisson", ("giant_margins", "bytree", "wide", "best_first"), n_rows=2000),
+    Scenario("tweedie", ("giant_margins", "sparse", "monotone", "warm_start")),
+    Scenario("callable", ("faint_giants", "unbounded", "categories")),
+    Scenario("binary", ("heavy_giants", "small_steps", "evaluation")),
+    Scenario("multiclass", ("heavy_giants", "small_steps", "many_bins")),
+    Scenario("ranking", ("heavy_giants",)),
+]
 
 
 def mixtures(count):

@@ -17,7 +17,7 @@ from gbdist.training.binning.summary import SAMPLE_ROWS
 from tests.checkout import run
 from tests.ranks import run_ranks
 from tests.reference import ReferenceBackend
-from tests.scenarios import DATA, FEATURES, OBJECTIVES, PARAMETERS, Scenario, mixtures
+from tests.scenarios import DATA, FEATURES, OBJECTIVES, PARAMETERS, WIDE_RANGE, Scenario, mixtures
 
 SINGLES = [
     *(Scenario(objective, ("evaluation",)) for objective in OBJECTIVES),
@@ -26,6 +26,7 @@ SINGLES = [
     Scenario(
         "poisson", ("weights", "subsample", "deep"), n_rows=9
     ),  # Most ranks get no row or one.
+    *WIDE_RANGE,
 ]
 MIXTURES = mixtures(int(os.environ.get("GBDIST_TEST_MIXTURES", 24)))
 # Bins come from a sample here, and threads share the rows of a node.
@@ -190,6 +191,13 @@ def test_one_gpu_equals_the_oracle(scenario, gpus):
 )
 def test_gpu_ranks_equal_the_oracle(scenario, world_size, gpus):
     check(scenario, world_size, "cuda")
+
+
+@pytest.mark.gpus(3)
+@pytest.mark.may_share
+@each(WIDE_RANGE[::2])
+def test_gpu_ranks_equal_the_oracle_over_a_wide_range(scenario, gpus):
+    check(scenario, 3, "cuda")
 
 
 @pytest.mark.gpus(2)

@@ -39,9 +39,15 @@ class Booster:
         columns["monotone"][: data.schema.n_features] = constraints.monotone or 0
         self._monotone = columns["monotone"] if constraints.monotone else None
         groups = rules.interaction_groups(constraints, binned.columns)
+        self._precision = PrecisionGuard(params, data, group)
         spec = TreeSpec(
             rules.tree_rules(
-                params, objective, constraints, data.weights.exponent, groups.shape[1]
+                params,
+                objective,
+                constraints,
+                data.weights.exponent,
+                groups.shape[1],
+                wide_range=self._precision.wide_range,
             ),
             columns,
             groups,
@@ -56,7 +62,6 @@ class Booster:
         loss = LossSpec(objective.loss, objective.quantiles, objective.bounds)
         self.trainer = trainer = backend.trainer(binned.data, rows, loss, spec)
         self._grower = TreeGrower(trainer, spec, group)
-        self._precision = PrecisionGuard(params, data, group)
         self._forms: np.ndarray | None = None  # Of this round's derivatives; None if narrow.
         self._supply_gradients = objective.gradient_source(trainer, train, group, backend)
 

@@ -31,6 +31,7 @@ _SAMPLE_ROWS = 4096
 # The part of the sample that defines its finest scale. It is safely below COARSE_SHARE.
 _FINE_SHARE = 1 / 64
 _ORDINARY_BITS = 20  # Of the labels, margins and weights together. Normal labels take about 9.
+_WIDE_RANGE_BITS = 32  # Past these, gains are told apart more finely in every round.
 _BOUNDED_BITS = 8  # What stands in for the labels' bits if the loss takes no scale from them.
 # Steps below these change nothing that matters: a share of the labels' finest scale, or on a
 # logarithmic scale an amount.
@@ -47,6 +48,7 @@ class PrecisionGuard:
         self._many_rows = COARSE_SHARE * data.targets.total_rows
         self._much_weight = COARSE_SHARE * float(data.weights.total) * 2**GRADIENT_BITS
         bits, negligible_step = _range_of(data, group)
+        self.wide_range = bits > _WIDE_RANGE_BITS
         self._is_on = bits > _ORDINARY_BITS or isinstance(data.objective, CustomObjective)
         with np.errstate(all="ignore"):
             scale = 1 / np.ldexp(significant_hessian(params), data.weights.exponent)

@@ -43,7 +43,7 @@ GBDIST_INLINE bool may_split(const TreeRules& rules, const Criterion& c, const T
 GBDIST_INLINE bool adopt_split(const Criterion& c, const Split& split, TreeNode* node) {
   if (split.column < 0) return false;
   const double improvement = split.score - leaf_score(c, node->sums, node->lower, node->upper);
-  if (!(improvement > c.gamma && improvement > magnitude(split.score) * 0x1p-40)) return false;
+  if (!(improvement > c.gamma && improvement > magnitude(split.score) * c.least_gain)) return false;
   node->split = split;
   node->improvement = improvement;
   node->gain = scale_by(improvement, c.hessian_exponent - 2 * c.gradient_exponent);

@@ -105,6 +105,7 @@ struct TreeRules {
   double max_step;            // Bounds a leaf's value before the learning rate.
   double category_smoothing;  // Hessian added to each category when they are put in order.
   i64 min_samples_leaf;       // 0 when rows are not counted.
+  i64 wide_range;             // Whether the labels and weights span very many decades.
   i32 max_depth;
   i32 weight_exponent;  // The weights that kernels see are the user's times 2^weight_exponent.
   i32 monotone;         // Whether any column is constrained.

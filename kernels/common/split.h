@@ -27,6 +27,7 @@ struct Criterion {
   double alpha;
   double gamma;
   double category_smoothing;
+  double least_gain;  // A gain below this share of its split's score could come from rounding.
   i64 min_hessian;
   i64 min_count;
   i32 gradient_exponent;
@@ -48,6 +49,9 @@ GBDIST_INLINE Criterion make_criterion(const TreeRules& rules, const Peaks& peak
   c.alpha = smaller(scale_by(rules.reg_alpha, c.gradient_exponent), kHuge);
   c.gamma = scale_by(rules.gamma, 2 * c.gradient_exponent - c.hessian_exponent);
   c.category_smoothing = smaller(scale_by(rules.category_smoothing, c.hessian_exponent), kHuge);
+  // Beside rows 1e12 times heavier, the gains of the others are this small a share. It is still
+  // above the rounding of a score, which is under 2^-49.
+  c.least_gain = form.wide || rules.wide_range ? 0x1p-48 : 0x1p-40;
   const double least = scale_by(rules.min_child_weight, c.hessian_exponent);
   c.min_hessian = static_cast<i64>(round_to_even(clamp(least, 1.0, 0x1p62)));
   c.min_count = rules.min_samples_leaf;

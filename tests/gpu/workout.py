@@ -11,13 +11,14 @@ import numpy as np
 from gbdist.distributed import MemoryStore, NcclDeviceCommunicator
 from gbdist.gpu.runtime import load_cupy
 from tests.gpu.arrays import foreign, to_host
-from tests.scenarios import OBJECTIVES, Scenario, mixtures
+from tests.scenarios import OBJECTIVES, WIDE_RANGE, Scenario, mixtures
 
 # Few variants of each module, as the emulator compiles them anew for the sanitizer.
 BRIEF = [
     Scenario("binary", ("subsample", "bytree", "categories", "evaluation", "wide")),
     Scenario("huber", ("best_first", "monotone", "interactions")),
     Scenario("ranking", ("sparse", "bynode", "weights", "min_rows")),
+    Scenario("poisson", ("giant_margins", "sparse", "min_rows")),  # The wide form of derivatives.
 ]
 
 
@@ -50,7 +51,7 @@ def use_the_communicators_kernels():
 
 
 def main(thorough=False):
-    scenarios = BRIEF + (mixtures(len(OBJECTIVES)) if thorough else [])
+    scenarios = BRIEF + (mixtures(len(OBJECTIVES)) + WIDE_RANGE if thorough else [])
     steps = [partial(train_and_predict, scenario) for scenario in scenarios]
     # Early, since a sanitizer may run out of time.
     steps[1:1] = [train_on_a_device_array, use_the_communicators_kernels]

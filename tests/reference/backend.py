@@ -120,7 +120,8 @@ class ReferenceTrainer:
         narrow, wide, self.exponents = self._scaled(forms)
         narrow = nearest(narrow)
         narrow[:, 1] = narrow[:, 1].clip(1)
-        is_wide = forms["wide"][:, None, None]
+        self.is_wide = forms["wide"].astype(bool)
+        is_wide = self.is_wide[:, None, None]
         self.terms = nearest(np.where(is_wide, wide.astype(np.float32), narrow * self.weights))
         assert (np.abs(self.terms).sum(axis=2, dtype=object) < 2**62).all()
 
@@ -133,7 +134,7 @@ class ReferenceTrainer:
         counts = np.full(self.n_rows, self.rules.min_samples_leaf > 0)
         terms = self.sampled * np.array([gradients, hessians.clip(1), counts])
         with np.errstate(all="ignore"):  # Rules may overflow on the scale of tiny derivatives.
-            criterion = Criterion(self.rules, *self.exponents[output])
+            criterion = Criterion(self.rules, *self.exponents[output], self.is_wide[output])
         self.tree = Tree(self.spec, self.bins, terms, criterion, draws, columns)
 
     def steps(self):

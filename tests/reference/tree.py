@@ -36,9 +36,10 @@ class Node:
 class Criterion:
     """What steps and splits are worth, in the fixed-point units of one tree."""
 
-    def __init__(self, rules, gradient_exponent, hessian_exponent):
+    def __init__(self, rules, gradient_exponent, hessian_exponent, wide):
         g, h = (int(e + rules.weight_exponent) for e in (gradient_exponent, hessian_exponent))
         self.rules, self.g, self.h = rules, g, h
+        self.least_gain = 2.0**-48 if wide or rules.wide_range else 2.0**-40
         self.l2 = min(np.ldexp(rules.reg_lambda, h), 2.0**500)
         self.l1 = min(np.ldexp(rules.reg_alpha, g), 2.0**500)
         self.gamma = np.ldexp(rules.gamma, 2 * g - h)
@@ -128,7 +129,9 @@ class Tree:
             if split is None:
                 continue
             improvement = split.score - self.criterion.score(node.sums, node.bounds)
-            if improvement > max(self.criterion.gamma, abs(split.score) * 2.0**-40):
+            if improvement > max(
+                self.criterion.gamma, abs(split.score) * self.criterion.least_gain
+            ):
                 node.split, node.improvement = split, improvement
                 self.waiting.append(index)
         self.unsearched = []

@@ -78,7 +78,9 @@ class HistogramBuilder:
         self._n_extra = len(columns) - data.size.n_columns
         counted = bool(spec.rules["min_samples_leaf"].item())
         self.lanes = 2 + counted
-        self.weighted = weighted  # Whether rows' terms are int64, as weights and the wide form need.
+        self.weighted = (
+            weighted  # Whether rows' terms are int64, as weights and the wide form need.
+        )
         self._planes = self.lanes + 2 * weighted
         defines = {"BIN_BYTES": rows.bin_bytes, "WEIGHTED": weighted, "COUNTED": counted}
         self._module = stream.device.load_module("histogram", defines)

@@ -30,6 +30,8 @@ def tree_rules(
     constraints: Constraints,
     weight_exponent: int,
     group_words: int,
+    *,
+    wide_range: bool = False,
 ) -> np.ndarray:
     """The TREE_RULES record. A field that is not derived here is the parameter of its name."""
     # No child is empty anyway, so a limit of 1 needs no counting.
@@ -40,6 +42,7 @@ def tree_rules(
         "category_smoothing": _CATEGORY_SMOOTHING,
         "min_samples_leaf": min_samples_leaf,
         "weight_exponent": weight_exponent,
+        "wide_range": wide_range,
         "monotone": constraints.monotone is not None,
         "group_words": group_words,
     }

@@ -7,7 +7,7 @@
 namespace gbdist {
 namespace {
 
-// Far more than the rounding of a bound or of a score, and far less than a gain that is adopted.
+// Far more than the rounding of a bound or of a score, and far less than an ordinary gain.
 constexpr double kMargin = 0x1p-46;
 
 // Only AVX-512 and NEON convert 64-bit integers in vectors. Elsewhere each half is planted in the
@@ -63,7 +63,7 @@ class SplitScan {
   SplitScan(const Criterion& criterion, const TreeNode& node, Split& best, double* bounds)
       : c_(criterion), node_(node), best_(best), bounds_(bounds) {
     const double own = leaf_score(c_, node.sums, node.lower, node.upper);
-    const double needed = larger(c_.gamma * (1.0 - kMargin), magnitude(own) * 0x1p-41);
+    const double needed = larger(c_.gamma * (1.0 - kMargin), magnitude(own) * c_.least_gain / 2);
     cutoff_ = own - magnitude(own) * kMargin + needed;
     if (best.column >= 0) raise_cutoff();
   }
