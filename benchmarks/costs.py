@@ -6,6 +6,7 @@ is the median of the repeats.
 
 import argparse
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,7 +57,22 @@ def arrow_dictionary(values: list[str], levels: list[str] | None) -> pa.Table:
     return pa.Table.from_pandas(pandas_category(values, levels))
 
 
+def checkpoints(with_eval_set: bool = False) -> Comparison:
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(1000, 10)), random.normal(size=1000)
+    fit = partial(GBDistRegressor, n_estimators=4000, learning_rate=0.01, device="cpu")
+    rows = {"X": X, "y": y, "eval_set": [(X[:100], y[:100])] if with_eval_set else None}
+
+    def job() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            fit(checkpoint_dir=folder, checkpoint_every=10).fit(**rows)
+
+    return Comparison(job, lambda: fit().fit(**rows), "no checkpoints")
+
+
 CASES: dict[str, Callable[[], Comparison]] = {
+    "checkpoints every 10 of 4,000 rounds": checkpoints,
+    "checkpoints every 10 of 4,000 rounds, with an eval set": partial(checkpoints, True),
     "one row, pandas category of 300,000 levels": partial(one_row_of_many_levels, pandas_category),
     "one row, polars Enum of 300,000 levels": partial(one_row_of_many_levels, polars_enum),
     "one row, polars Categorical of 300,000 levels": partial(

@@ -21,7 +21,7 @@ from gbdist.data.matrix import Matrix
 from gbdist.data.shard import Part, Shard
 from gbdist.data.vectors import check_margins, read_margins
 from gbdist.distributed import Communicator
-from gbdist.estimators import pickling
+from gbdist.estimators import pickling, saved_settings
 from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
 from gbdist.estimators.eval_sets import eval_parts
 from gbdist.estimators.fit_parameters import make_run_config, make_train_params
@@ -129,6 +129,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             with shared_errors(Group(comm)):
                 # By field, since the constructor of a user's subclass may take other parameters.
                 given = {field.name: getattr(self, field.name) for field in fields(self)}
+                given = saved_settings.for_new_fit(given, has_comm=comm is not None)
                 params = make_train_params(self._task, given, vars(self).get("model_"))
                 config = make_run_config(given)
                 shard = Shard((train,), eval_parts(*evals))

@@ -2,6 +2,7 @@
 
 import os
 
+from gbdist.estimators import saved_settings
 from gbdist.estimators.classifier import GBDistClassifier
 from gbdist.estimators.ranker import GBDistRanker
 from gbdist.estimators.regressor import GBDistRegressor
@@ -21,7 +22,8 @@ def load_model(path: str | os.PathLike[str]) -> GBDistRegressor | GBDistClassifi
     Returns
     -------
     GBDistRegressor, GBDistClassifier or GBDistRanker
-        Fitted, and with the parameters of its fit, except that callables are only named.
+        Fitted, and with the parameters of its fit, except that callables are only named. A new
+        fit does not use the file's `checkpoint_dir`, GPUs or workers until you set them again.
 
     Raises
     ------
@@ -31,6 +33,7 @@ def load_model(path: str | os.PathLike[str]) -> GBDistRegressor | GBDistClassifi
     model = file.load(path)
     estimator = _BY_TASK[model.task]()
     known = estimator.get_params()
-    estimator.set_params(**{k: v for k, v in model.parameters.items() if k in known})
+    parameters = saved_settings.mark(model.parameters)
+    estimator.set_params(**{name: value for name, value in parameters.items() if name in known})
     estimator.model_ = model
     return estimator

@@ -10,7 +10,7 @@ import secrets
 import shutil
 import stat
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,11 +66,24 @@ class FileFormat:
         return self._parse(io.BytesIO(data), len(data), source)
 
     def read(self, path: FilePath) -> Contents:
-        source = repr(os.fspath(path))
+        with self._open(path) as file:
+            return self._parse(file, os.fstat(file.fileno()).st_size, repr(os.fspath(path)))
+
+    def read_series(self, path: FilePath) -> Iterator[Contents]:
+        """Read a file that holds several encodings end to end, each only when it is asked for."""
+        with self._open(path) as file:
+            end = os.fstat(file.fileno()).st_size
+            while size := end - file.tell():
+                preamble = os.pread(file.fileno(), _PREAMBLE.size, file.tell())
+                if len(preamble) == _PREAMBLE.size:
+                    size = min(size, _PREAMBLE.unpack(preamble)[-1])
+                yield self._parse(file, size, repr(os.fspath(path)))
+
+    def _open(self, path: FilePath) -> BinaryIO:
         if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe could wait for ever.
+            source = repr(os.fspath(path))
             raise ValueError(f"{source} is not a gbdist {self.name}: it is not a regular file.")
-        with open(path, "rb") as file:
-            return self._parse(file, os.fstat(file.fileno()).st_size, source)
+        return open(path, "rb")
 
     def _parse(self, file: BinaryIO, size: int, source: str) -> Contents:
         preamble = file.read(_PREAMBLE.size)
@@ -160,10 +173,10 @@ def write_atomically(path: FilePath, data: bytes) -> None:
     finally:
         with suppress(OSError):
             temporary.unlink()
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Some network file systems refuse, and the file is in place anyway.
         descriptor = os.open(folder, os.O_RDONLY)
         try:

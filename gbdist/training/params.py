@@ -5,6 +5,7 @@ the checked values: in `TrainParams` if they decide the model, and in `RunConfig
 """
 
 import os
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
@@ -175,6 +176,8 @@ class TrainParams(ClassificationParams, RegressionParams, CommonParams):
     init_model: Model | None = None  # The model that a warm start continues.
     # All the estimator's parameters as plain data, which the model keeps.
     recorded: dict[str, Any] = field(default_factory=dict)
+    # Names this process's call of `fit`, so that a restart knows a checkpoint lock as its own.
+    fit_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     if TYPE_CHECKING:  # The checks narrow these.
         random_state: int

@@ -1,7 +1,7 @@
 """One worker's whole fit, from its raw shard to the model. Every engine runs this."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from gbdist import __version__
@@ -35,13 +35,13 @@ def train_worker(
     engine that may restart the fit; all ranks have one, or none.
     """
     group = context.group
-    with aborting(group):
+    verbose, callbacks = group.rank == 0 and config.verbose, config.callbacks or ()
+    with aborting(group), ExitStack() as stack:
         require_equal(group, _facts(params, shard))
+        checkpointer = stack.enter_context(Checkpointer(params, config, context, report))
         data = prepare(params, shard, group, context.device)
         backend = open_backend(context.device, context.n_threads, group.comm, config.timeout)
-        verbose, callbacks = group.rank == 0 and config.verbose, config.callbacks or ()
         with closing(backend), progress_bar(verbose, params.n_estimators) as bars:
-            checkpointer = Checkpointer(params, config, context, report)
             # Trees from other data are scored on the raw rows, so they are read before binning.
             start = checkpointer.load(data, backend)
             binned = bin_rows(params, data, group, backend, start, with_digest=checkpointer.is_on)

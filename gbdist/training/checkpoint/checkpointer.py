@@ -7,16 +7,20 @@ file system, and a rerun may have any number of them.
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
+from gbdist._alerts import GBDistRuntimeWarning, warn
 from gbdist.backends.protocol import Backend, BinnedData
 from gbdist.model.forest import Forest
 from gbdist.training.agreement import shared_errors
-from gbdist.training.checkpoint import file
-from gbdist.training.checkpoint.file import Checkpoint, Folder
-from gbdist.training.checkpoint.identity import Identity
+from gbdist.training.checkpoint import file, lock
+from gbdist.training.checkpoint.callables import CallableTracker
+from gbdist.training.checkpoint.directory import CheckpointDirectory
+from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.checkpoint.journal import JournalEntry
+from gbdist.training.checkpoint.signature import FitSignature, callables_of
 from gbdist.training.context import WorkerContext
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.prepare.datasets import TrainingData
@@ -24,10 +28,10 @@ from gbdist.training.progress import BoostingState, RoundState, StateSoFar
 
 
 class Checkpointer:
-    """One rank's part in resuming and saving a fit. Every rank must have one.
+    """One rank's part in resuming and saving a fit. Every rank must have one, and enter it.
 
-    The first rank with a `checkpoint_dir` writes, at its own interval. `report` takes each finished
-    round.
+    The first rank with a `checkpoint_dir` writes, at its own interval, and holds the folder's lock
+    inside the `with` block. `report` takes each finished round.
     """
 
     def __init__(
@@ -39,15 +43,41 @@ class Checkpointer:
     ) -> None:
         self._params = params
         self._group = context.group
-        self._kept = context.restart_from
+        self._journaled = context.restart_from
         self._path = config.checkpoint_dir and os.fspath(config.checkpoint_dir)
         intervals = self._group.allgather_json(self._path and config.checkpoint_every)
         self._writer = next((rank for rank, every in enumerate(intervals) if every), 0)
         self._every: int | None = intervals[self._writer]
+        self._directory: CheckpointDirectory | None = None
+        if self._path and self._group.rank == self._writer:
+            self._directory = CheckpointDirectory(self._path)
         self._report = report
-        self._reported = 0
-        self._folder: Folder | None = None
+        self._n_reported = 0
+        self._n_added = 0  # The rounds that the directory has been given.
         self._saved: Checkpoint | None = None  # What the folder held, until it has been checked.
+        self._write_error: OSError | None = None
+        self._is_paused = False
+
+    def __enter__(self) -> Self:
+        if self._every is None:
+            return self
+        comm, lease = self._group.comm, lock.LEASE_SECONDS
+        if comm is not None:  # The other ranks wait meanwhile.
+            lease = min(lease, max(1, comm.timeout.total_seconds() / 2))
+        check = (lambda: None) if comm is None else comm.check
+        try:
+            with shared_errors(self._group):
+                if self._directory is not None:
+                    self._saved = self._directory.open(self._params.fit_id, lease, check)
+                    self._callables = CallableTracker(callables_of(self._params))
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._directory is not None:
+            self._directory.close()
 
     @property
     def is_on(self) -> bool:
@@ -64,84 +94,144 @@ class Checkpointer:
             warm = BoostingState(model.forest, model.link, model.history, model.best_iteration)
         if not self.is_on:
             return warm
-        self._identity = Identity.of(self._params, data, group, backend)
+        self._signature = FitSignature.of(self._params, data, group, backend)
         found = None
         with shared_errors(group):
-            if group.rank == self._writer:
-                self._folder = Folder(self._path) if self._path else None
-                self._saved = self._folder.newest() if self._folder else None
-                found = None if self._mismatch() else self._furthest()
+            if group.rank == self._writer and not self._mismatch():
+                found = self._furthest()
         encoded = b"" if found is None else file.to_bytes(found)
         encoded = group.concatenate(np.frombuffer(encoded, np.uint8)).tobytes()
-        return file.from_bytes(encoded).progress if encoded else warm
+        return file.from_bytes(encoded).state if encoded else warm
 
     def resume(self, binned: BinnedData) -> None:
         """Check that what was loaded belongs to this fit, now that the digest of X is known."""
         if self.is_on:
             assert binned.digest is not None
-            self._identity = self._identity.with_x(binned.digest)
+            self._signature = self._signature.with_x(binned.digest)
             with shared_errors(self._group):
                 if self._group.rank == self._writer and (message := self._mismatch()):
                     raise ValueError(message)
+                if self._saved:
+                    self._callables.drop_absent_from(self._saved.signature.callables)
             self._saved = None
 
     def add_round(self, round: RoundState, state: StateSoFar) -> None:
         done = round.iteration + 1
         if self._report is not None:
-            news = Checkpoint(self._identity, state(self._reported))
-            self._report(JournalEntry(self._reported, news))
-            self._reported = done
+            segment = Checkpoint(self._signature, state(self._n_reported))
+            self._report(JournalEntry(self._n_reported, segment))
+            self._n_reported = done
+        self._handle_write_error()
         if self._every is not None and done % self._every == 0:
-            self._write(state())
+            self._add(state(self._n_added))
+            if not self._is_paused:
+                self._write()
 
     def save(self, state: BoostingState) -> None:
-        """Write the last checkpoint, from which a rerun ends at once."""
-        if self._every is not None:
-            with shared_errors(self._group):
-                self._write(state)
+        """Write the last checkpoint, from which a rerun ends at once. A failure is a warning."""
+        if self._every is None:
+            return
+        with shared_errors(self._group):
+            if self._directory is not None:
+                if state.forest.n_rounds > self._n_added:
+                    self._add(_rounds_from(self._n_added, state))
+                self._write()
+                self._directory.close()  # Before any rank can start its next fit.
+                if self._write_error and not self._is_paused:
+                    warn(
+                        f"{self._unwritten()} The model is complete: keep it with save_model.",
+                        GBDistRuntimeWarning,
+                    )
+
+    def _add(self, rounds: BoostingState) -> None:
+        self._n_added += rounds.forest.n_rounds
+        if self._directory is not None:
+            self._callables.drop_changed()
+            self._directory.add(Checkpoint(self._full_signature(), rounds))
+
+    def _write(self) -> None:
+        """An error waits for the next round: if there is none, the model must not be lost to it."""
+        self._write_error = None
+        if self._directory is not None:
+            try:
+                self._directory.save(self._n_added)
+            except OSError as error:
+                self._write_error = error
+
+    def _handle_write_error(self) -> None:
+        """End the fit if a rerun can take it up. If not, ending it would lose every round."""
+        if self._directory is None or self._write_error is None or self._is_paused:
+            return
+        if self._directory.is_resumable:
+            raise self._directory.explain("Can't write a checkpoint to", self._write_error)
+        self._is_paused = True
+        warn(
+            f"{self._unwritten()} The fit goes on without checkpoints: keep its model with "
+            "save_model.",
+            GBDistRuntimeWarning,
+        )
+
+    def _unwritten(self) -> str:
+        cause = self._write_error and (self._write_error.strerror or self._write_error)
+        return f"Can't write a checkpoint to checkpoint_dir={self._path!r}: {cause}."
+
+    def _full_signature(self) -> FitSignature:
+        """Only checkpoints describe the callables. A restart has the same ones anyway."""
+        return replace(self._signature, callables=self._callables.description)
 
     def _mismatch(self) -> str | None:
-        """Why the folder's checkpoint or the kept rounds can't be resumed, if they can't."""
+        """Why the folder's checkpoint or the journal's rounds can't be resumed, if they can't."""
         if self._saved and (differences := self._differences(self._saved)):
-            return (
+            message = (
                 f"The checkpoint in {self._path!r} is of another fit, which differs in "
                 f"{', '.join(differences)}. To resume, give the same data and parameters; to "
-                "start afresh, use another checkpoint_dir or empty this one."
+                f"start afresh, use another checkpoint_dir or empty this one. "
+                + lock.ONE_FOLDER_EACH
             )
-        if self._kept and (differences := self._identity.differences(self._kept.identity)):
+            if self._full_signature().changed_callables(self._saved.signature):
+                message += (
+                    " If a callable is bound to a value that may differ between runs, give it an "
+                    "attribute checkpoint_key before the first run: only that is then compared."
+                )
+            return message
+        if self._journaled and (changed := self._signature.differences(self._journaled.signature)):
             return (
-                f"Can't go on after a restart, as the data now differs in "
-                f"{', '.join(differences)}. It must be the same each time that it is computed."
+                f"Can't go on after a restart, as the data now differs in {', '.join(changed)}. "
+                "It must be the same each time that it is computed."
             )
         return None
 
     def _furthest(self) -> Checkpoint | None:
-        """The furthest of the folder's checkpoint and the kept rounds, if past a warm start."""
+        """The further of the folder's checkpoint and the journal's rounds, if past a warm start."""
         saved, model = self._saved, self._params.init_model
-        if saved and not self._kept:
+        if saved and not self._journaled:
             # A fit that a callback stopped stays stopped after a restart. A new fit can resume it,
             # as it may have other callbacks.
-            saved = replace(saved, progress=replace(saved.progress, stopped=False))
+            saved = replace(saved, state=replace(saved.state, stopped=False))
         warm = model.forest.n_rounds if model else 0
-        ahead = [each for each in (saved, self._kept) if each and each.n_rounds > warm]
+        ahead = [each for each in (saved, self._journaled) if each and each.n_rounds > warm]
         return max(ahead, key=lambda each: each.n_rounds, default=None)
 
     def _differences(self, saved: Checkpoint) -> list[str]:
         params = self._params
-        differences = self._identity.differences(saved.identity)
+        differences = self._full_signature().differences(saved.signature)
         wanted = params.n_estimators
         if wanted < saved.n_rounds:
             differences.append(f"n_estimators (has {saved.n_rounds} rounds, wants {wanted})")
-        if params.init_model and not _agree(params.init_model.forest, saved.progress.forest):
+        if params.init_model and not _share_start(params.init_model.forest, saved.state.forest):
             differences.append("the model that warm_start continues")
         return differences
 
-    def _write(self, progress: BoostingState) -> None:
-        if self._folder is not None and progress.forest.n_rounds > self._folder.saved_rounds:
-            self._folder.save(Checkpoint(self._identity, progress))
+
+def _rounds_from(first: int, state: BoostingState) -> BoostingState:
+    history = {
+        name: {metric: values[first:] for metric, values in metrics.items()}
+        for name, metrics in state.history.items()
+    }
+    return replace(state, forest=state.forest.rounds(first, state.forest.n_rounds), history=history)
 
 
-def _agree(one: Forest, other: Forest) -> bool:
+def _share_start(one: Forest, other: Forest) -> bool:
     """Whether the shorter forest is the beginning of the longer."""
     shared = min(len(one.nodes), len(other.nodes))
     return all(

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from sklearn.model_selection import GridSearchCV, cross_val_score
 
 from gbdist import GBDistClassifier, GBDistRegressor, load_model
 from gbdist.distributed import DistributedError
@@ -15,40 +16,7 @@ from gbdist.training.checkpoint import file as checkpoint_file
 from tests.engines.support import ROUNDS, data, fingerprint, regressor, unbroken
 from tests.gpu.arrays import foreign
 from tests.ranks import rank_outcomes, run_ranks, uneven_shards
-
-VERSION_1 = Path(__file__).parent / "checkpoint-v1.gbdist"
-
-
-class Crash(Exception):
-    pass
-
-
-def crash_in(iteration):
-    def callback(state):
-        if state.iteration == iteration:
-            raise Crash
-
-    return callback
-
-
-def crashed(folder, model, *arguments, iteration=5, **keywords):
-    """Leave the checkpoints of a fit that broke in that round."""
-    model.set_params(checkpoint_dir=folder, checkpoint_every=2, callbacks=[crash_in(iteration)])
-    with pytest.raises(Crash):
-        model.fit(*arguments, **keywords)
-
-
-def rerun(folder, model, *arguments, **keywords):
-    """Fit, and return the rounds that it took."""
-    rounds = set()
-    model.set_params(checkpoint_dir=folder, checkpoint_every=2)
-    model.set_params(callbacks=[lambda state: rounds.add(state.iteration)])
-    model.fit(*arguments, **keywords)
-    return sorted(rounds)
-
-
-def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+from tests.training.checkpoint.support import Crash, crash_in, crashed, names, rerun
 
 
 def test_a_rerun_on_another_worker_count_ends_with_the_unbroken_model(tmp_path):
@@ -240,9 +208,38 @@ def frozen_fit():
     return model, {"X": X, "y": y, "eval_set": [(X[:50], y[:50])]}
 
 
-def test_a_version_1_checkpoint_still_resumes_and_predicts_the_same(tmp_path):
-    shutil.copy(VERSION_1, tmp_path / "checkpoint-000004.gbdist")
+@pytest.mark.parametrize("version", range(1, checkpoint_file.CHECKPOINT_FORMAT.version + 1))
+def test_a_stored_checkpoint_still_resumes_and_predicts_the_same(version, tmp_path):
+    stored = Path(__file__).parent / f"checkpoint-v{version}.gbdist"
+    assert next(checkpoint_file.CHECKPOINT_FORMAT.read_series(stored)).version == version
+    shutil.copy(stored, tmp_path / "checkpoint-000004.gbdist")
     model, rows = frozen_fit()
     assert rerun(tmp_path, model, **rows) == [4, 5]
     after_four = list(model.staged_predict(rows["X"][:3]))[3]
     assert after_four.tolist() == [3.76304448881819, 4.64913711708286, 3.573470497431751]
+
+
+@pytest.mark.parametrize("new", [{"max_delta_step": 0.5}, {"margin_intercept": True}])
+def test_a_parameter_that_an_old_checkpoint_lacks_counts_as_its_default(new, tmp_path):
+    stored = Path(__file__).parent / "checkpoint-v1.gbdist"
+    shutil.copy(stored, tmp_path / "checkpoint-000004.gbdist")
+    model, rows = frozen_fit()
+    with pytest.raises(ValueError, match=rf"{next(iter(new))} \(was (None|False), is"):
+        rerun(tmp_path, model.set_params(**new), **rows)
+
+
+def test_cross_validation_and_searches_in_one_folder_are_told_the_way(tmp_path):
+    model, way = regressor(checkpoint_dir=tmp_path), "leave checkpoint_dir unset"
+    with pytest.raises(ValueError, match=way):
+        cross_val_score(model, X, y, cv=2, error_score="raise")
+    with pytest.raises(ValueError, match=way):
+        GridSearchCV(model, {"max_depth": [1, 2]}, cv=2).fit(X, y)
+
+
+def test_a_rank_that_writes_tells_every_rank_that_it_cannot():
+    def fit(comm):
+        with pytest.raises(Exception, match="Can't use checkpoint_dir='/proc'"):
+            regressor(checkpoint_dir="/proc", callbacks=[crash_in(0)]).fit(X, y, comm=comm)
+        return comm.allreduce(np.ones(1))[0]
+
+    assert run_ranks(fit, 2) == [2, 2]

@@ -1,7 +1,7 @@
-"""What a checkpoint must match: the parameters, and digests of the data that ignore sharding."""
+"""What a rerun must match: the parameters, and digests of the data that ignore its sharding."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from gbdist.backends.protocol import Backend
@@ -9,18 +9,22 @@ from gbdist.data.matrix import Matrix
 from gbdist.data.targets import Targets
 from gbdist.model import plain
 from gbdist.training.binning.digest import RowDigest
+from gbdist.training.checkpoint.callables import CODE, SEPARATOR, Description
 from gbdist.training.group import Group
+from gbdist.training.parameter_checks import to_plain
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 
 # Every round is the same in a longer fit, so a finished one can be extended.
 _MAY_CHANGE = ("n_estimators", "warm_start")
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Identity:
-    parameters: dict[str, Any]
+class FitSignature:
+    parameters: dict[str, Any]  # With callables by name.
     data: dict[str, str]
+    callables: Description = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -38,11 +42,11 @@ class Identity:
             "the categories": _digest(sorted(schema.categories.items())),
             "the classes": _digest(None if classes is None else list(map(repr, classes.tolist()))),
             "the number of eval sets": str(len(prepared.evals)),
-            **_describe(None, prepared.targets, group, backend),
+            **_row_digests(None, prepared.targets, group, backend),
             "X": "",
         }
         for index, dataset in enumerate(prepared.evals):
-            entries = _describe(dataset.matrix, dataset.targets, group, backend).items()
+            entries = _row_digests(dataset.matrix, dataset.targets, group, backend).items()
             data |= {f"{name} in eval_set[{index}]": value for name, value in entries}
         # Through the file's encoding, so that it compares equal to one that was read back.
         return cls(plain.loads(plain.dumps(parameters)), data)
@@ -54,25 +58,51 @@ class Identity:
         """A phrase for each difference from an earlier fit.
 
         Parameters such as class_weight change the encoded data too, so they are named alone.
-        A parameter that only one side knows has been added or dropped by a release.
+        A parameter that the earlier fit lacks is newer than its release, which behaved as the
+        default does.
         """
+        defaults = {
+            each.name: to_plain(each.default) for each in fields(TrainParams) if each.metadata
+        }
+        before = self.parameters | defaults | earlier.parameters
         changed = [
-            f"{name} (was {earlier.parameters[name]!r}, is {value!r})"
+            f"{name} (was {before[name]!r}, is {value!r})"
             for name, value in self.parameters.items()
-            if earlier.parameters.get(name, value) != value
+            if before[name] != value
         ]
-        return changed or [
+        return (changed or self.changed_callables(earlier)) or [
             name
             for name, value in self.data.items()
             if value and earlier.data.get(name, value) != value
         ]
+
+    def changed_callables(self, earlier: Self) -> list[str]:
+        changed = [
+            f"the code of {path.rpartition(SEPARATOR)[0]}"
+            if path.endswith(CODE)
+            else f"{path} (was {earlier.callables[path]}, is {text})"
+            for path, text in self.callables.items()
+            if earlier.callables.get(path, text) != text
+        ]
+        return changed[:_MOST_NAMED]
+
+
+def callables_of(params: TrainParams) -> dict[str, Any]:
+    """The callables among the parameters that decide the model, by name."""
+    found = {}
+    for each in fields(params):
+        if callable(value := getattr(params, each.name)):
+            found[each.name] = value
+        elif isinstance(value, list | tuple):
+            found |= {f"{each.name}[{i}]": item for i, item in enumerate(value) if callable(item)}
+    return found
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(plain.dumps(value)).hexdigest()[:16]
 
 
-def _describe(
+def _row_digests(
     matrix: Matrix | None, targets: Targets, group: Group, backend: Backend
 ) -> dict[str, str]:
     matrices = {
