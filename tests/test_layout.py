@@ -102,6 +102,15 @@ def repeated(definitions):
     return {name: sorted(paths) for name, paths in files.items() if len(paths) > 1}
 
 
+def test_no_two_classes_share_a_name():
+    assert not repeated(
+        (node.name.lstrip("_"), path)
+        for path in MODULES
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    )
+
+
 def test_two_kernel_types_share_a_name_only_if_they_are_the_cpus_and_the_gpus_of_one_thing():
     definition = re.compile(r"^(?:struct|class) (?:alignas\(\d+\) )?(\w+)[ ;]", re.MULTILINE)
     names = ((name, path) for path in KERNELS for name in definition.findall(path.read_text()))

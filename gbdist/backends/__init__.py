@@ -3,14 +3,11 @@
 from typing import TYPE_CHECKING
 
 from gbdist.backends.cpu import CpuBackend
-from gbdist.backends.cpu.edges import HostEdgeFinder
 from gbdist.backends.protocol import Backend
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator
     from gbdist.distributed.timeouts import Timeout
-
-__all__ = ["HostEdgeFinder", "open_backend"]
 
 
 def open_backend(

@@ -55,7 +55,7 @@ class Operation(Generic[T]):
     timeout: float | None = None
 
 
-class Backend(Protocol):
+class ExecutorHooks(Protocol):
     """What an executor needs from its communicator."""
 
     timeout: timedelta
@@ -74,8 +74,8 @@ class Backend(Protocol):
 
 
 class Executor:
-    def __init__(self, backend: Backend, state: GroupState) -> None:
-        self.backend = backend
+    def __init__(self, hooks: ExecutorHooks, state: GroupState) -> None:
+        self._hooks = hooks
         self._state = state
         self._queue: queue.SimpleQueue[tuple[Operation[Any], Future[Any]] | None]
         self._queue = queue.SimpleQueue()
@@ -160,7 +160,7 @@ class Executor:
         state = self._state
 
         def run(deadline: Deadline) -> None:
-            self.backend._finish(deadline)
+            self._hooks._finish(deadline)
             with state.lock:
                 state.closed = True
                 self._queue.put(None)
@@ -222,7 +222,7 @@ class Executor:
             pass
         try:
             with self._turn:
-                self.backend._release()
+                self._hooks._release()
         finally:
             _started.discard(self)
 
@@ -253,14 +253,14 @@ class Executor:
         state = self._state
         try:
             if state.is_open:
-                self.backend._poll()
+                self._hooks._poll()
         except Exception as error:
             state.fail(state.blame_self(error, state.last_collective))
 
     def _perform(self, operation: Operation[T]) -> T:
         state = self._state
         state.check()
-        deadline = Deadline(operation.timeout or self.backend.timeout.total_seconds(), state.check)
+        deadline = Deadline(operation.timeout or self._hooks.timeout.total_seconds(), state.check)
         try:
             self._running = operation, deadline
             if operation.counted:
@@ -270,7 +270,7 @@ class Executor:
         except Recoverable as recoverable:
             raise recoverable.error from None
         except Expired:
-            state.fail(self.backend._explain_timeout(operation.description, deadline.elapsed()))
+            state.fail(self._hooks._explain_timeout(operation.description, deadline.elapsed()))
         except Exception as error:
             state.fail(state.blame_self(error, operation.description))
         except BaseException as error:

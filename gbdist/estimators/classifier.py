@@ -9,12 +9,12 @@ from sklearn.base import ClassifierMixin
 
 from gbdist.backends.protocol import Floats
 from gbdist.estimators.base import GBDistEstimator
-from gbdist.estimators.docstrings import published
+from gbdist.estimators.docstrings import public_estimator
 from gbdist.numerics.links import apply_link
 from gbdist.training.params import ClassificationParams
 
 
-@published
+@public_estimator
 @dataclass(kw_only=True, eq=False, repr=False)
 class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
     """Gradient-boosted trees for classification, the same on any device and number of workers.

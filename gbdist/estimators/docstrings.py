@@ -26,7 +26,7 @@ feature_importances_ : ndarray of shape (n_features,)
     Each feature's share of the total gain."""
 
 
-def published(cls: EstimatorType) -> EstimatorType:
+def public_estimator(cls: EstimatorType) -> EstimatorType:
     text = inspect.cleandoc(cls.__doc__ or "")
     parameters = "\n".join(_document(field) for field in fields(cls) if field.metadata)
     cls.__doc__ = text.replace("<parameters>", parameters).replace("<attributes>", _ATTRIBUTES)

@@ -11,11 +11,11 @@ from gbdist.data.vectors import check_weights, finite_numbers, read_identifiers,
 from gbdist.distributed import Communicator
 from gbdist.estimators.aliases import explaining_unknown_names
 from gbdist.estimators.base import GBDistEstimator
-from gbdist.estimators.docstrings import published
+from gbdist.estimators.docstrings import public_estimator
 from gbdist.training.metrics.order import discounted_gains
 
 
-@published
+@public_estimator
 @dataclass(kw_only=True, eq=False, repr=False)
 class GBDistRanker(GBDistEstimator):
     """Gradient-boosted trees for ranking, the same on any device and number of workers.

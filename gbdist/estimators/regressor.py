@@ -9,11 +9,11 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_pinball_score
 
 from gbdist.estimators.base import GBDistEstimator
-from gbdist.estimators.docstrings import published
+from gbdist.estimators.docstrings import public_estimator
 from gbdist.training.params import RegressionParams
 
 
-@published
+@public_estimator
 @dataclass(kw_only=True, eq=False, repr=False)
 class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
     """Gradient-boosted trees for regression, the same on any device and number of workers.

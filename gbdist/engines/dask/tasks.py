@@ -64,7 +64,7 @@ class WorkerResources:
     store: tuple[str, int] | None
 
 
-class _Session:
+class _WorkerSession:
     def __init__(self, spec: SessionSpec, datasets: list[list[Part]], dask_worker: Any) -> None:
         self.spec = spec
         self.datasets = datasets
@@ -87,7 +87,7 @@ class _Session:
             self.store.close()
 
 
-_sessions: dict[str, _Session] = {}
+_sessions: dict[str, _WorkerSession] = {}
 
 
 def count_rows(*partitions: Any) -> list[int]:
@@ -98,7 +98,7 @@ def open_session(spec: SessionSpec, *partitions: Any) -> WorkerResources:
     worker = get_worker()
     internals.check_running_task(worker, spec.key)
     by_key = dict(zip(keys_of(spec.pieces), partitions, strict=True))
-    session = _Session(spec, make_parts(spec.pieces, spec.n_datasets, by_key), worker)
+    session = _WorkerSession(spec, make_parts(spec.pieces, spec.n_datasets, by_key), worker)
     _sessions[spec.key] = session
     threading.Thread(
         target=session.end_when_released, args=[worker], name="gbdist-session", daemon=True

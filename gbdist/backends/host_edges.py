@@ -1,4 +1,4 @@
-"""Bin edges from samples of columns, by the rule of kernels/common/edges.h."""
+"""Bin edges from a sample in host memory, by the rule of kernels/common/edges.h."""
 
 from typing import Self
 
@@ -15,7 +15,7 @@ _MOST_COLUMNS_AT_ONCE = 128
 
 
 class HostEdgeFinder:
-    """The EdgeFinder for samples in host memory, whatever device trains. It has its own threads."""
+    """The EdgeFinder that both backends use for host data. It has its own threads."""
 
     def __init__(self, n_threads: int) -> None:
         self.n_threads = n_threads
