@@ -29,6 +29,14 @@ class Targets:
     def n_rows(self) -> int:
         return len(self.labels)
 
+    def residuals(self, output: int = 0) -> NDArray[np.float64]:
+        """The labels less this output's margins, if there are any."""
+        return self.labels if self.margins is None else self.labels - self.margins[output]
+
+    def start_scores(self, base_score: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The raw scores before any tree: (outputs, rows) margins, or else (outputs, 1)."""
+        return base_score[:, None] if self.margins is None else self.margins
+
     def global_rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.int64]:
         """The positions in the whole data set of the local rows ``start`` to ``stop - 1``."""
         rows = np.arange(start, self.n_rows if stop is None else min(stop, self.n_rows))

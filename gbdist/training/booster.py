@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from gbdist.backends.protocol import Backend, Floats, GrownTree, LossSpec, TrainingRows, TreeSpec
+from gbdist.backends.protocol import Backend, GrownTree, TrainingRows, TreeSpec
 from gbdist.backends.records import RUN
 from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
 from gbdist.training.binning.passes import BinningResult
-from gbdist.training.group import Group
 from gbdist.training.objectives.refit import LEAF_BITS, set_leaf_values
 from gbdist.training.params import TrainParams
 from gbdist.training.precision import PrecisionGuard
@@ -26,41 +25,31 @@ class Booster:
         data: TrainingData,
         binned: BinningResult,
         start: Forest,
-        group: Group,
         backend: Backend,
     ) -> None:
         objective, constraints, train = data.objective, data.constraints, data.targets
         self._params = params
         self._objective = objective
         self._data = data
-        self._group = group
+        self._group = group = data.group
         self._columns = binned.columns
         columns = binned.data.bins.columns.copy()
         columns["monotone"][: data.schema.n_features] = constraints.monotone or 0
         self._monotone = columns["monotone"] if constraints.monotone else None
         groups = rules.interaction_groups(constraints, binned.columns)
-        self._precision = PrecisionGuard(params, data, group)
-        spec = TreeSpec(
-            rules.tree_rules(
-                params,
-                objective,
-                constraints,
-                data.weights.exponent,
-                groups.shape[1],
-                wide_range=self._precision.wide_range,
-            ),
-            columns,
-            groups,
-            plan_schedule(params, binned.data.bins, train.total_rows, group, backend),
-            distributed=group.size > 1,
+        self._precision = PrecisionGuard(params, data)
+        exponent, wide_range = data.weights.exponent, self._precision.wide_range
+        record = rules.tree_rules(
+            params, objective, constraints, exponent, groups.shape[1], wide_range=wide_range
         )
+        schedule = plan_schedule(params, binned.data.bins, train.total_rows, group, backend)
+        spec = TreeSpec(record, columns, groups, schedule, distributed=group.size > 1)
         scores = binned.scores
         if scores is None:
-            scores = (start.base_score[:, None] if train.margins is None else train.margins).copy()
+            scores = train.start_scores(start.base_score).copy()
         runs = _run_records(train)
         rows = TrainingRows(train.labels, data.weights.values, scores, runs, train.total_rows)
-        loss = LossSpec(objective.loss, objective.quantiles, objective.bounds)
-        self.trainer = trainer = backend.trainer(binned.data, rows, loss, spec)
+        self.trainer = trainer = backend.trainer(binned.data, rows, objective.spec, spec)
         self._grower = TreeGrower(trainer, spec, group)
         self._forms: np.ndarray | None = None  # Of this round's derivatives; None if narrow.
         self._supply_gradients = objective.gradient_source(trainer, train, group, backend)
@@ -68,17 +57,15 @@ class Booster:
     def grow_round(self, iteration: int) -> list[GrownTree]:
         """Grow a tree for each output, and add it to the scores."""
         self._compute_derivatives()
-        margins = self._data.targets.margins
-        if iteration == 0 and self._params.margin_intercept and margins is not None:
-            return self._add_intercept(margins)
+        has_margins = self._data.targets.margins is not None
+        if iteration == 0 and self._params.margin_intercept and has_margins:
+            return self._add_intercept()
         return [self._grow_tree(iteration, output) for output in range(self._objective.n_outputs)]
 
-    def _add_intercept(self, margins: Floats) -> list[GrownTree]:
+    def _add_intercept(self) -> list[GrownTree]:
         """A round of trees with one leaf each, so that nothing else need know of an intercept."""
         data, trees = self._data, []
-        intercept = self._objective.intercept(
-            margins, data.targets.labels, data.weights, self._group
-        )
+        intercept = self._objective.intercept(data.targets, data.weights, self._group)
         if not np.isfinite(intercept).all():
             raise ValueError(self._objective.overflow_message(0))
         for output, value in enumerate(intercept):

@@ -11,7 +11,6 @@ from gbdist.model.forest import Forest
 from gbdist.training.binning.passes import BinningResult
 from gbdist.training.booster import Booster
 from gbdist.training.diagnosis import find_fault
-from gbdist.training.group import Group
 from gbdist.training.metrics.evaluation import Evaluation
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
@@ -24,7 +23,6 @@ def boost(
     params: TrainParams,
     data: TrainingData,
     binned: BinningResult,
-    group: Group,
     backend: Backend,
     start: BoostingState | None = None,
     callbacks: Sequence[Callback] = (),
@@ -35,13 +33,12 @@ def boost(
     Every rank returns the same state. Going on from a `start` that any group reached on the same
     rows gives what an unbroken fit would; `binned` must hold the rows' scores under its trees.
     """
-    objective = data.objective
-    if start is None:
-        start = _beginning(data, group)
-    patience_start = find_patience_start(params, data, binned, start, group, backend)
+    objective, group = data.objective, data.group
+    start = start or _beginning(data)
+    patience_start = find_patience_start(params, data, binned, start, backend)
     start = replace(start, patience_start=patience_start)
-    evaluation = Evaluation(params, objective, data.evals, data.classes, start, group, backend)
-    booster = Booster(params, data, binned, start.forest, group, backend)
+    evaluation = Evaluation(params, data, start, backend)
+    booster = Booster(params, data, binned, start.forest, backend)
     builder = ForestBuilder(start.forest, binned.columns, group)
     any_callbacks = group.any(bool(callbacks))
     stopped = start.stopped
@@ -64,14 +61,14 @@ def boost(
 
     result = state_so_far()
     if params.early_stopping_rounds is not None:
-        digest = training_digest(data, binned, booster.trainer.scores(), group, backend)
+        digest = training_digest(data, binned, booster.trainer.scores(), backend)
         result = replace(result, training_digest=digest)
     if reason := why_nothing_was_gained(params, result, evaluation.has_stopped):
         warn(reason)
     if params.init_model and params.init_model.forest.n_rounds == result.forest.n_rounds:
         return result  # The fit that grew these rounds has reported their faults.
     evaluation.warn_if_misled()
-    if fault := find_fault(result.forest, params, data, binned.columns, booster.trainer, group):
+    if fault := find_fault(result.forest, params, data, binned.columns, booster.trainer):
         warn(fault)
     return result
 
@@ -92,10 +89,10 @@ def _run_callbacks(callbacks: Sequence[Callback], state: RoundState) -> bool:
     return stop
 
 
-def _beginning(data: TrainingData, group: Group) -> BoostingState:
+def _beginning(data: TrainingData) -> BoostingState:
     objective = data.objective
     if data.targets.margins is None:
-        score = objective.base_score(data.targets, data.weights, group)
+        score = objective.intercept(data.targets, data.weights, data.group)
     else:
         score = np.zeros(objective.n_outputs)
     return BoostingState(Forest.empty(score), objective.link, {}, None)

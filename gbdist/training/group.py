@@ -1,20 +1,18 @@
 """The ranks of one fit. A fit with no communicator is a group of one, which exchanges nothing."""
 
 import json
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from gbdist.distributed import Communicator
 from gbdist.gpu import DeviceArray
-
-if TYPE_CHECKING:
-    from gbdist.distributed import Communicator
 
 BufferT = TypeVar("BufferT")
 
 
 class Group:
-    def __init__(self, comm: "Communicator | None" = None) -> None:
+    def __init__(self, comm: Communicator | None = None) -> None:
         self.comm = comm
         self.rank: int = 0 if comm is None else comm.rank
         self.size: int = 1 if comm is None else comm.world_size
@@ -47,6 +45,12 @@ class Group:
         """Every rank's plain data."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         return [json.loads(part.tobytes()) for part in self.allgather(text)]
+
+    def extremes(self, values: np.ndarray) -> tuple[float, float]:
+        """The least and the greatest of all ranks' values."""
+        local = np.array([-values.min(initial=np.inf), values.max(initial=-np.inf)])
+        negated_least, greatest = self.allreduce(local, "max").tolist()
+        return -negated_least, greatest
 
     def any(self, flag: bool) -> bool:
         return bool(self.allreduce(np.array([flag], np.int64), "max")[0])

@@ -42,12 +42,12 @@ _MAX_EXTRA_BITS = 900  # Keeps the wide form's factor a finite double.
 class PrecisionGuard:
     """All ranks make it and call it together."""
 
-    def __init__(self, params: TrainParams, data: TrainingData, group: Group) -> None:
-        self._group = group
+    def __init__(self, params: TrainParams, data: TrainingData) -> None:
+        self._group = data.group
         self._n_outputs = data.objective.n_outputs
         self._many_rows = COARSE_SHARE * data.targets.total_rows
         self._much_weight = COARSE_SHARE * float(data.weights.total) * 2**GRADIENT_BITS
-        bits, negligible_step = _range_of(data, group)
+        bits, negligible_step = _range_of(data)
         self.wide_range = bits > _WIDE_RANGE_BITS
         self._is_on = bits > _ORDINARY_BITS or isinstance(data.objective, CustomObjective)
         with np.errstate(all="ignore"):
@@ -114,10 +114,9 @@ class _Spread:
 
     @classmethod
     def of(cls, values: Floats, train: Targets, group: Group) -> Self:
-        extremes = np.array([-values.min(initial=math.inf), values.max(initial=-math.inf)])
-        negated_least, greatest = group.allreduce(extremes, "max").tolist()
+        least, greatest = group.extremes(values)
         sample = group.concatenate(values[sample_rows(train, _SAMPLE_ROWS, seed=0)])
-        return cls(-negated_least, greatest, np.sort(sample))
+        return cls(least, greatest, np.sort(sample))
 
     @property
     def width(self) -> float:
@@ -136,22 +135,19 @@ class _Spread:
 
 
 @np.errstate(all="ignore")  # A difference may overflow. The fit then stops with its own error.
-def _range_of(data: TrainingData, group: Group) -> tuple[float, float]:
+def _range_of(data: TrainingData) -> tuple[float, float]:
     """About how many bits the weighted derivatives can span, and the step that is negligible."""
-    train, objective = data.targets, data.objective
+    train, objective, group = data.targets, data.objective, data.group
     bits: float = _BOUNDED_BITS
     step = _NEGLIGIBLE_LOG_STEP
     if objective.task == "regression" and objective.bounds is None:
         # The link of a callable is unknown.
         is_linear = objective.link == "identity" and not isinstance(objective, CustomObjective)
-        values, margins = train.labels, train.margins
-        if margins is not None and is_linear:
-            values = values - margins[0]
-        labels = _Spread.of(values, train, group)
+        labels = _Spread.of(train.residuals() if is_linear else train.labels, train, group)
         bits = _bits_between(labels.finest_scale, labels.width)
         step = min(_NEGLIGIBLE_SHARE * labels.finest_scale, 1e300 if is_linear else step)
-        if margins is not None and objective.link == "exp":
-            bits += _Spread.of(margins[0], train, group).width / math.log(2)
+        if train.margins is not None and objective.link == "exp":
+            bits += _Spread.of(train.margins[0], train, group).width / math.log(2)
     if train.weights is not None:
         weights = _Spread.of(train.weights, train, group)
         bits += _bits_between(weights.low_value, weights.greatest)

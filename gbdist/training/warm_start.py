@@ -12,9 +12,8 @@ import numpy as np
 from gbdist.backends.protocol import Backend, Floats
 from gbdist.model.model import Model
 from gbdist.training.agreement import canonical
-from gbdist.training.binning.digest import RowDigest
+from gbdist.training.binning.digest import digest_rows
 from gbdist.training.binning.passes import BinningResult
-from gbdist.training.group import Group
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState
@@ -24,7 +23,7 @@ _STOPPING_PARAMETERS = ("n_estimators", "warm_start", "early_stopping_rounds", "
 
 
 def training_digest(
-    data: TrainingData, binned: BinningResult, scores: Floats, group: Group, backend: Backend
+    data: TrainingData, binned: BinningResult, scores: Floats, backend: Backend
 ) -> str:
     """A digest of the training rows, given their scores under all trees so far. A collective.
 
@@ -34,10 +33,8 @@ def training_digest(
     targets = data.targets
     digest = hashlib.sha256((binned.data.bins.edges + 0.0).tobytes())
     for values in (scores, targets.labels, targets.weights, targets.queries):
-        rows = RowDigest(targets, group, backend)
-        if values is not None:
-            rows.add(np.atleast_2d(values).T)
-        digest.update(rows.finish().encode())
+        matrix = None if values is None else np.atleast_2d(values).T
+        digest.update(digest_rows(matrix, targets, data.group, backend).encode())
     return digest.hexdigest()[:16]
 
 
@@ -46,7 +43,6 @@ def find_patience_start(
     data: TrainingData,
     binned: BinningResult,
     start: BoostingState,
-    group: Group,
     backend: Backend,
 ) -> int:
     """The first round that was, or will be, grown on these rows with these parameters."""
@@ -55,7 +51,7 @@ def find_patience_start(
         return start.patience_start  # A checkpoint knows it.
     if params.early_stopping_rounds is None:
         return 0
-    if _has_same_parameters(model, params) and _has_same_rows(model, data, binned, group, backend):
+    if _has_same_parameters(model, params) and _has_same_rows(model, data, binned, backend):
         return model.patience_start
     return model.forest.n_rounds
 
@@ -71,13 +67,13 @@ def _has_same_parameters(model: Model, params: TrainParams) -> bool:
 
 
 def _has_same_rows(
-    model: Model, data: TrainingData, binned: BinningResult, group: Group, backend: Backend
+    model: Model, data: TrainingData, binned: BinningResult, backend: Backend
 ) -> bool:
     if data.schema.categories != model.schema.categories:
         return False
     if model.training_digest is not None:
         assert binned.scores is not None
-        return model.training_digest == training_digest(data, binned, binned.scores, group, backend)
+        return model.training_digest == training_digest(data, binned, binned.scores, backend)
     # With no digest, go by what the trees tell of their rows.
     forest, targets = model.forest, data.targets
     if forest.tree(forest.n_trees - 1)["count"][0] != targets.total_rows:
@@ -85,7 +81,7 @@ def _has_same_rows(
     if not binned.holds_last_round:
         return False
     return targets.margins is not None or np.array_equal(
-        forest.base_score, data.objective.base_score(targets, data.weights, group)
+        forest.base_score, data.objective.intercept(targets, data.weights, data.group)
     )
 
 

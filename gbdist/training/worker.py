@@ -44,10 +44,10 @@ def train_worker(
         with closing(backend), progress_bar(verbose, params.n_estimators) as bars:
             # Trees from other data are scored on the raw rows, so they are read before binning.
             start = checkpointer.load(data, backend)
-            binned = bin_rows(params, data, group, backend, start, with_digest=checkpointer.is_on)
+            binned = bin_rows(params, data, backend, start, with_digest=checkpointer.is_on)
             checkpointer.resume(binned.data)
             observers = [checkpointer.add_round, *observers, *bars]
-            state = boost(params, data, binned, group, backend, start, callbacks, observers)
+            state = boost(params, data, binned, backend, start, callbacks, observers)
         checkpointer.save(state)
     return _make_model(params, data, state)
 

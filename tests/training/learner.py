@@ -80,7 +80,7 @@ def training_data(rows, evals, params, objective, group, source_of=Source.of, n_
     train, shards = rows.shard(group), tuple(each.shard(group) for each in evals)
     constraints = find_constraints(params, rows.schema, n_classes)
     weights = Weights.of(train.targets, group, significant_hessian(params))
-    own = source_of(train.matrix), train.targets, weights, shards
+    own = source_of(train.matrix), train.targets, weights, shards, group
     return TrainingData(rows.schema, None, objective, constraints, *own)
 
 
@@ -104,8 +104,8 @@ def fit(
         objective = make_objective(params, n_classes)
         data = training_data(rows, evals, params, objective, group, source_of, n_classes)
         with closing(open_backend(gpu_of(group.rank) if gpu else None, 1, group.comm)) as backend:
-            binned = bin_rows(params, data, group, backend, start)
-            return boost(params, data, binned, group, backend, start, callbacks, observers)
+            binned = bin_rows(params, data, backend, start)
+            return boost(params, data, binned, backend, start, callbacks, observers)
 
     first, *others = on_ranks(run, ranks, "nccl" if gpu else "tcp")
     for other in others:

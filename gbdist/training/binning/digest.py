@@ -46,6 +46,14 @@ class RowDigest:
         return f"{self._sum[0]:016x}"
 
 
+def digest_rows(matrix: Matrix | None, targets: Targets, group: Group, backend: Backend) -> str:
+    """The digest of all ranks' rows of a matrix that is in memory, or absent. A collective."""
+    digest = RowDigest(targets, group, backend)
+    if matrix is not None:
+        digest.add(matrix)
+    return digest.finish()
+
+
 def _mix(words: Words) -> Words:
     """SplitMix64's finalizer."""
     words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -13,7 +13,6 @@ from gbdist.training.binning.edges import find_bins
 from gbdist.training.binning.replay import Replay
 from gbdist.training.binning.summary import Summary
 from gbdist.training.binning.target_statistics import encode_features
-from gbdist.training.group import Group
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState
@@ -30,15 +29,14 @@ class BinningResult:
 def bin_rows(
     params: TrainParams,
     data: TrainingData,
-    group: Group,
     backend: Backend,
     start: BoostingState | None = None,
     *,
     with_digest: bool = False,
 ) -> BinningResult:
     """Consume `data.source`, and score its rows under the trees that the fit starts from."""
-    levels = encoded_levels(data.schema)
-    feature_bins, codes = _first_pass(params, data, levels, group, backend)
+    group, levels = data.group, encoded_levels(data.schema)
+    feature_bins, codes = _first_pass(params, data, levels, backend)
     # Only these depend on the labels. Their columns follow the features'.
     statistics, extra_bins = encode_features(codes, levels, data, params.random_state, group)
     columns = Columns(feature_bins, data.schema, statistics)
@@ -63,10 +61,10 @@ def bin_rows(
 
 
 def _first_pass(
-    params: TrainParams, data: TrainingData, levels: dict[int, int], group: Group, backend: Backend
+    params: TrainParams, data: TrainingData, levels: dict[int, int], backend: Backend
 ) -> tuple[Bins, dict[int, np.ndarray]]:
     """The features' bins, and the rows' codes in the features of `levels`."""
     schema, targets, max_bin = data.schema, data.targets, params.max_bin
     summary = Summary.of(data.source, targets, max_bin, params.random_state, levels, backend)
-    bins = find_bins(summary, targets, max_bin, partitioned_levels(schema), group, backend)
+    bins = find_bins(summary, targets, max_bin, partitioned_levels(schema), data.group, backend)
     return bins, summary.codes

@@ -29,7 +29,7 @@ class Replay:
         self.ends_on_bins = self._binned.n_trees > 0
         self._raw_reads_statistics = bool((self._raw.nodes["feature"] >= columns.n_features).any())
         self._scores = np.empty((forest.n_outputs, targets.n_rows))
-        self._scores[:] = forest.base_score[:, None] if targets.margins is None else targets.margins
+        self._scores[:] = targets.start_scores(forest.base_score)
 
     def add(self, batch: Batch, rows: slice) -> None:
         scores, predict = self._scores[:, rows], self._backend.predict

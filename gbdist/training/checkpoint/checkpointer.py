@@ -94,7 +94,7 @@ class Checkpointer:
             warm = BoostingState(model.forest, model.link, model.history, model.best_iteration)
         if not self.is_on:
             return warm
-        self._signature = FitSignature.of(self._params, data, group, backend)
+        self._signature = FitSignature.of(self._params, data, backend)
         found = None
         with shared_errors(group):
             if group.rank == self._writer and not self._mismatch():

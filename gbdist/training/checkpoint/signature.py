@@ -8,7 +8,7 @@ from gbdist.backends.protocol import Backend
 from gbdist.data.matrix import Matrix
 from gbdist.data.targets import Targets
 from gbdist.model import plain
-from gbdist.training.binning.digest import RowDigest
+from gbdist.training.binning.digest import digest_rows
 from gbdist.training.checkpoint.callables import CODE, SEPARATOR, Description
 from gbdist.training.group import Group
 from gbdist.training.parameter_checks import to_plain
@@ -27,14 +27,12 @@ class FitSignature:
     callables: Description = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, params: TrainParams, prepared: TrainingData, group: Group, backend: Backend
-    ) -> Self:
+    def of(cls, params: TrainParams, prepared: TrainingData, backend: Backend) -> Self:
         """A collective, which gives every rank the same. It lacks X, which binning hashes."""
         parameters = {
             key: value for key, value in params.decisive.items() if key not in _MAY_CHANGE
         }
-        schema, classes = prepared.schema, prepared.classes
+        schema, classes, group = prepared.schema, prepared.classes, prepared.group
         data = {
             "the task": params.task,
             "the number of columns": str(schema.n_features),
@@ -112,10 +110,5 @@ def _row_digests(
         "base_margin": None if targets.margins is None else targets.margins.T,
         "qid": None if targets.queries is None else targets.queries[:, None],
     }
-    entries = {"the number of rows": str(targets.total_rows)}
-    for name, values in matrices.items():
-        digest = RowDigest(targets, group, backend)
-        if values is not None:
-            digest.add(values)
-        entries[name] = digest.finish()
-    return entries
+    digests = {name: digest_rows(each, targets, group, backend) for name, each in matrices.items()}
+    return {"the number of rows": str(targets.total_rows), **digests}

@@ -8,8 +8,8 @@ import numpy as np
 from gbdist.backends import open_backend
 from gbdist.backends.protocol import Floats, Trainer
 from gbdist.backends.records import LossKind
+from gbdist.data.targets import EncodedRows
 from gbdist.model.forest import Forest
-from gbdist.training.group import Group
 from gbdist.training.metrics.base import EvalRows, make_metric, measure
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
@@ -28,21 +28,15 @@ _FAR_OFF = 0.1
 
 
 def why_it_diverged(
-    forest: Forest,
-    trainer: Trainer,
-    params: TrainParams,
-    data: TrainingData,
-    group: Group,
+    forest: Forest, trainer: Trainer, params: TrainParams, data: TrainingData
 ) -> str | None:
     """None unless the training loss ended above its start, or a leaf overshot. All ranks call it.
 
     The rows are scored only if the trees give cause for it, so an ordinary fit pays nothing.
     """
-    objective, targets, weights = data.objective, data.targets, data.weights
-    if objective.task == "ranking" or (objective.kind, objective.link) == (
-        LossKind.SUPPLIED,
-        "identity",
-    ):
+    objective, targets = data.objective, data.targets
+    has_unknown_link = objective.kind == LossKind.SUPPLIED and objective.link == "identity"
+    if objective.task == "ranking" or has_unknown_link:
         return None  # There is no loss here that a metric could measure.
     values = forest.nodes["value"]
     largest = max(values.max(initial=0), -values.min(initial=0))
@@ -52,14 +46,12 @@ def why_it_diverged(
 
     def loss_at(scores: Floats) -> float:
         with closing(open_backend(None, 1)) as host:
-            no_columns = np.empty((targets.n_rows, 0))
-            evaluator = host.evaluator(no_columns, targets.labels, weights.values, scores)
-            rows = EvalRows("the training rows", targets, weights, evaluator, group)
-            return measure([make_metric(objective.default_metric, rows, params, objective)], group)[
-                0
-            ]
+            no_features = EncodedRows(np.empty((targets.n_rows, 0)), targets)
+            rows = EvalRows("the training rows", no_features, scores, data.group, host)
+            metric = make_metric(objective.default_metric, rows, params, objective)
+            return measure([metric], data.group)[0]
 
-    first = loss_at(forest.base_score[:, None] if targets.margins is None else targets.margins)
+    first = loss_at(targets.start_scores(forest.base_score))
     last = loss_at(trainer.scores())
     if not last <= 1.05 * first:  # A fit with nothing to learn may drift a little.
         remedy = "Lower learning_rate." if params.learning_rate > 1 else _LIMIT_STEPS
@@ -74,14 +66,12 @@ def why_it_diverged(
     return None
 
 
-def why_totals_are_off(
-    forest: Forest, params: TrainParams, data: TrainingData, group: Group
-) -> str | None:
+def why_totals_are_off(forest: Forest, params: TrainParams, data: TrainingData) -> str | None:
     """None unless the rounds were too few to make up for margins that lack an intercept.
 
     The root of each last tree holds the step that all rows together still asked for.
     """
-    objective, targets = data.objective, data.targets
+    objective, targets, group = data.objective, data.targets, data.group
     if targets.margins is None or objective.kind == LossKind.SUPPLIED or not forest.n_trees:
         return None
     if params.margin_intercept:
@@ -90,16 +80,14 @@ def why_totals_are_off(
     root = roots[np.abs(roots["value"]).argmax()]
     due = root["value"] * (1 / params.learning_rate - 1)
     if objective.link in ("identity", "sorted"):
-        residuals = targets.labels - targets.margins[0]
+        residuals = targets.residuals()
         mean = group.allreduce(np.array([residuals.sum()]))[0] / targets.total_rows
         squares = group.allreduce(np.array([np.square(residuals - mean).sum()]))[0]
         unit, information = math.sqrt(squares / targets.total_rows), targets.total_rows
     else:
         unit, information = 1.0, root["cover"]
-    # The second bound is the noise of a step from few rows, or from rows that are fitted already.
-    if params.learning_rate >= 1 or abs(due) <= unit * max(
-        _FAR_OFF, 3 / math.sqrt(information or 1e-300)
-    ):
+    noise = 3 / math.sqrt(information or 1e-300)  # Of a step from few, or well fitted, rows.
+    if params.learning_rate >= 1 or abs(due) <= unit * max(_FAR_OFF, noise):
         return None
     return (
         f"they are too {'low' if due > 0 else 'high'} on average, by {abs(due):.2g} or so in the "

@@ -1,12 +1,7 @@
 """Why a fit learnt nothing."""
 
-import math
-
-import numpy as np
-
 from gbdist.model.forest import Forest
 from gbdist.training.binning.columns import Columns
-from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
@@ -16,7 +11,7 @@ _NEGLIGIBLE = 1e-3
 
 
 def why_nothing_was_learnt(
-    forest: Forest, params: TrainParams, data: TrainingData, columns: Columns, group: Group
+    forest: Forest, params: TrainParams, data: TrainingData, columns: Columns
 ) -> str | None:
     """None if the forest did learn, or if the labels held nothing to learn. All ranks call it."""
     objective, train = data.objective, data.targets
@@ -26,9 +21,8 @@ def why_nothing_was_learnt(
     cover = float(roots["cover"].max())
     if (roots["left"] >= 0).any():
         return _why_steps_vanish(params, objective, forest, cover)
-    extremes = np.array([-train.labels.min(initial=math.inf), train.labels.max(initial=-math.inf)])
-    negated_least, greatest = group.allreduce(extremes, "max")
-    if -negated_least == greatest:
+    least, greatest = data.group.extremes(train.labels)
+    if least == greatest:
         return None
     if len(columns.usable_features) == 0:
         return "no feature has two values among the training rows. Check X."

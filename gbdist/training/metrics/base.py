@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gbdist.backends.protocol import Evaluator, Floats, Integers
+from gbdist.backends.protocol import Backend, Floats, Integers
 from gbdist.backends.records import LINKS, METRIC, MetricKind, record
-from gbdist.data.targets import Targets
+from gbdist.data.targets import EncodedRows
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.exact_sums import carried, exact_sum, value_of
 from gbdist.numerics.links import apply_link
@@ -40,6 +40,11 @@ _MEANS = {
 _CURVES = {"auc": order.roc_area, "average_precision": order.average_precision}
 _OF_CLASSES = ("log_loss", "error", *_CURVES)
 _OF_VALUES = tuple(name for name in _MEANS if name not in _OF_CLASSES)
+_BY_LINK = {
+    "sigmoid": (*_OF_CLASSES, "rmse", "mae"),
+    "softmax": _OF_CLASSES,
+    "sorted": ("pinball",),
+}
 _NDCG = re.compile(r"ndcg(?:@([1-9][0-9]*))?")
 METRICS = (*_MEANS, *_CURVES, "ndcg", "ndcg@k")
 
@@ -47,7 +52,7 @@ METRICS = (*_MEANS, *_CURVES, "ndcg", "ndcg@k")
 def check_metrics(params: TrainParams, objective: Objective) -> None:
     """Raise ValueError unless each of the metrics suits the objective."""
     ranking = objective.task == "ranking"
-    suitable = _suitable_metrics(objective, ranking)
+    suitable = ("ndcg", "ndcg@k") if ranking else _BY_LINK.get(objective.link, _OF_VALUES)
     for metric in params.eval_metric or ():
         if isinstance(metric, str) and not (
             _NDCG.fullmatch(metric) if ranking else metric in suitable
@@ -65,17 +70,6 @@ def check_distinct(names: list[str]) -> None:
             f"Each eval_metric needs a name of its own; got {names}. A callable's is its __name__, "
             "or the one that it returns."
         )
-
-
-def _suitable_metrics(objective: Objective, ranking: bool) -> tuple[str, ...]:
-    if ranking:
-        return "ndcg", "ndcg@k"
-    by_link = {
-        "sigmoid": (*_OF_CLASSES, "rmse", "mae"),
-        "softmax": _OF_CLASSES,
-        "sorted": ("pinball",),
-    }
-    return by_link.get(objective.link, _OF_VALUES)
 
 
 def _collective_property(compute: Callable[[Any], Any]) -> Any:
@@ -97,13 +91,15 @@ class EvalRows:
     """
 
     def __init__(
-        self, name: str, targets: Targets, weights: Weights, evaluator: Evaluator, group: Group
+        self, name: str, rows: EncodedRows, scores: Floats, group: Group, backend: Backend
     ) -> None:
+        """`scores` are the (outputs, rows) raw scores to start from, or one column for all."""
         self.name = name
-        self.targets = targets
-        self.weights = weights
-        self.evaluator = evaluator
+        self.targets = targets = rows.targets
         self.group = group
+        self.weights = Weights.of(targets, group)
+        own = np.broadcast_to(scores, (len(scores), targets.n_rows)).copy()
+        self.evaluator = backend.evaluator(rows.matrix, targets.labels, self.weights.values, own)
 
     @_collective_property
     def layout(self) -> QueryLayout:
@@ -180,7 +176,7 @@ class _Mean:
 
 
 def _check_deviance_labels(name: str, power: float, rows: EvalRows) -> None:
-    least = rows.group.allreduce(np.array([rows.targets.labels.min(initial=math.inf)]), "min")[0]
+    least, _ = rows.group.extremes(rows.targets.labels)
     if least < 0 or (least == 0 and power >= 2):
         raise ValueError(
             f"The metric {name!r} is not defined for the label {least} in {rows.name}. "
@@ -221,11 +217,7 @@ class _Pooled:
     greater_is_better = True
 
     def __init__(
-        self,
-        name: str,
-        function: Callable[[Floats], float],
-        rows: EvalRows,
-        objective: Objective,
+        self, name: str, function: Callable[[Floats], float], rows: EvalRows, objective: Objective
     ) -> None:
         self.name = name
         self._function = function

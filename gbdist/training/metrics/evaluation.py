@@ -1,57 +1,44 @@
 """The eval sets' metrics, round by round, and the one decision to stop early."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from gbdist._alerts import warn
 from gbdist.backends.protocol import Backend, Floats
-from gbdist.data.targets import EncodedRows
 from gbdist.model.forest import Forest
 from gbdist.model.model import History
-from gbdist.training.group import Group
 from gbdist.training.metrics.base import EvalRows, Metric, check_distinct, make_metric, measure
-from gbdist.training.objectives.base import Objective
 from gbdist.training.params import TrainParams
+from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState
-from gbdist.training.weights import Weights
 
 
 class Evaluation:
     """Starts with the rounds of `start` behind it, as if it had seen them grow."""
 
     def __init__(
-        self,
-        params: TrainParams,
-        objective: Objective,
-        evals: Sequence[EncodedRows],
-        classes: np.ndarray | None,
-        start: BoostingState,
-        group: Group,
-        backend: Backend,
+        self, params: TrainParams, data: TrainingData, start: BoostingState, backend: Backend
     ) -> None:
         self._params = params
-        self._objective = objective
-        self._evals = evals
-        self._classes = classes
-        self._group = group
+        self._data = data
+        self._group = data.group
         self._backend = backend
-        self._patience = params.early_stopping_rounds if evals else None
+        self._patience = params.early_stopping_rounds if data.evals else None
         self._patience_start = start.patience_start
         self._restart(start.forest.base_score)
-        if evals and start.forest.n_rounds:
+        if data.evals and start.forest.n_rounds:
             self._catch_up(start)
 
     def _restart(self, base_score: Floats) -> None:
-        params, objective = self._params, self._objective
-        self._sets = [
-            self._open(f"validation_{index}", data, base_score)
-            for index, data in enumerate(self._evals)
-        ]
+        params, objective, group = self._params, self._data.objective, self._group
+        self._sets = []
+        for index, rows in enumerate(self._data.evals):
+            scores = rows.targets.start_scores(base_score)
+            self._sets.append(EvalRows(f"validation_{index}", rows, scores, group, self._backend))
         # Each with the name of its eval set. The last decides early stopping.
         self._metrics: list[tuple[str, Metric]] = [
-            (rows.name, make_metric(metric, rows, params, objective, self._classes))
+            (rows.name, make_metric(metric, rows, params, objective, self._data.classes))
             for rows in self._sets
             for metric in params.eval_metric or [objective.default_metric]
         ]
@@ -64,16 +51,6 @@ class Evaluation:
         if self._patience is not None and self._metrics[-1][1].name != objective.default_metric:
             self._loss = make_metric(objective.default_metric, self._sets[-1], params, objective)
             self._first_loss = _as_loss(self._loss, *measure([self._loss], self._group))
-
-    def _open(self, name: str, rows: EncodedRows, base_score: Floats) -> EvalRows:
-        data = rows.targets
-        weights = Weights.of(data, self._group)
-        if data.margins is None:
-            scores = np.repeat(base_score[:, None], data.n_rows, axis=1)
-        else:
-            scores = data.margins.copy()
-        evaluator = self._backend.evaluator(rows.matrix, data.labels, weights.values, scores)
-        return EvalRows(name, data, weights, evaluator, self._group)
 
     def _catch_up(self, start: BoostingState) -> None:
         """Take over the history if it ends where these sets and metrics stand, else redo it."""

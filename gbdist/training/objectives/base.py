@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gbdist.backends.protocol import Backend, Floats, Trainer
+from gbdist.backends.protocol import Backend, Floats, LossSpec, Trainer
 from gbdist.backends.records import LOSS, LossKind, record
 from gbdist.data.targets import Targets
 from gbdist.model.model import Link, Task
@@ -33,6 +33,7 @@ class Objective:
     kind: LossKind
     link: Link = "identity"
     default_metric: str
+    allows_negative_labels = True
     n_outputs = 1  # The raw scores of a row, and so the trees of a round.
     parameter = 0.0  # The loss's own constant, for the kernels.
     # Bounds on the gradient and the hessian at any score. Without them, each round measures both.
@@ -52,14 +53,18 @@ class Objective:
     @classmethod
     def check_labels(cls, labels: Floats) -> None:
         """Raise ValueError if the loss is not defined for one of these finite labels."""
+        if not cls.allows_negative_labels and (least := labels.min(initial=0)) < 0:
+            raise ValueError(
+                f"objective={cls.name!r} needs labels that are not negative, but y holds {least}. "
+                "Remove those rows, or shift the labels."
+            )
 
-    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
-        """The best constant raw score of each output, over all ranks' rows."""
-        return np.array([weights.mean(targets.labels, group)])
+    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        """The best constant raw score of each output, over all ranks' rows.
 
-    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
-        """The best constant to add to each output's margins, over all ranks' rows."""
-        return np.array([weights.mean(labels - margins[0], group)])
+        If the rows have margins, it is the best constant to add to those.
+        """
+        return np.array([weights.mean(targets.residuals(), group)])
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
@@ -81,17 +86,10 @@ class Objective:
         )
 
     @property
-    def loss(self) -> np.ndarray:
-        return record(LOSS, parameter=self.parameter, kind=self.kind, n_outputs=self.n_outputs)
+    def spec(self) -> LossSpec:
+        loss = record(LOSS, parameter=self.parameter, kind=self.kind, n_outputs=self.n_outputs)
+        return LossSpec(loss, self.quantiles, self.bounds)
 
     @property
     def quantiles(self) -> Floats:
         return np.array([each.quantile for each in self.refitters] or [0.5] * self.n_outputs)
-
-
-def refuse_negative_labels(objective: str, labels: Floats) -> None:
-    if (least := labels.min(initial=math.inf)) < 0:
-        raise ValueError(
-            f"objective={objective!r} needs labels that are not negative, but y holds {least}. "
-            "Remove those rows, or shift the labels."
-        )

@@ -34,19 +34,17 @@ class LogLoss(Objective):
         self.parameter = factor = n_classes / (n_classes - 1)
         self.bounds, self.child_weight = (1.0, factor / 4), factor / 2
 
-    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
-        return self._scores_of(self._class_shares(targets.labels, weights, group))
-
-    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        wanted = self._scores_of(self._class_shares(targets.labels, weights, group))
+        if targets.margins is None:
+            return wanted
         # Iterative proportional fitting: shift the scores until the mean prediction is right.
-        wanted = self._scores_of(self._class_shares(labels, weights, group))
         intercept = np.zeros(self.n_outputs)
         for _ in range(_MAX_INTERCEPT_STEPS):
-            predicted = apply_link(self.link, margins + intercept[:, None])
+            predicted = apply_link(self.link, targets.margins + intercept[:, None])
             means = [weights.mean(each, group) for each in predicted]
-            step = wanted - self._scores_of(
-                np.array(means if means[1:] else [1 - means[0], *means])
-            )
+            shares = means if self.link == "softmax" else [1 - means[0], means[0]]
+            step = wanted - self._scores_of(np.array(shares))
             intercept += step
             if not np.abs(step).max() > 1e-6:
                 break

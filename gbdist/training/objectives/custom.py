@@ -29,15 +29,10 @@ class CustomObjective(Objective):
         self.task, self.link = usual.task, usual.link
         self.n_outputs, self.default_metric = usual.n_outputs, usual.default_metric
 
-    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
         if self.task != "regression":
-            return self._usual.base_score(targets, weights, group)
-        return self.intercept(np.zeros((1, targets.n_rows)), targets.labels, weights, group)
-
-    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
-        if self.task != "regression":
-            return self._usual.intercept(margins, labels, weights, group)
-        return np.array([_stationary_point(self._function, margins, labels, weights, group)])
+            return self._usual.intercept(targets, weights, group)
+        return np.array([_stationary_point(self._function, targets, weights, group)])
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
@@ -126,16 +121,17 @@ def _call(function: ObjectiveFunction, labels: Floats, scores: Floats) -> tuple[
 
 
 def _stationary_point(
-    function: ObjectiveFunction, margins: Floats, labels: Floats, weights: Weights, group: Group
+    function: ObjectiveFunction, targets: Targets, weights: Weights, group: Group
 ) -> float:
     """The constant at which the mean gradient is 0, by Newton's method with step halving.
 
     The function's link is unknown, so the mean label could be absurd as a raw score.
     """
+    margins = np.zeros((1, targets.n_rows)) if targets.margins is None else targets.margins
 
     def derivatives_at(score: float) -> tuple[float, float]:
         with np.errstate(all="ignore"):  # A trial may overshoot, and is then rejected.
-            gradients, hessians = _call(function, labels, margins + score)
+            gradients, hessians = _call(function, targets.labels, margins + score)
         return weights.mean(gradients[0], group), weights.mean(hessians[0], group)
 
     score, shrinkage = 0.0, 1.0

@@ -8,7 +8,7 @@ from gbdist.backends.protocol import Backend, Floats, Trainer
 from gbdist.backends.records import LossKind
 from gbdist.data.targets import Targets
 from gbdist.training.group import Group
-from gbdist.training.objectives.base import Objective, refuse_negative_labels
+from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.queries import QueryLayout
 from gbdist.training.weights import Weights
 
@@ -18,16 +18,10 @@ class LambdaRank(Objective):
     task = "ranking"
     kind = LossKind.SUPPLIED
     default_metric = "ndcg"
+    allows_negative_labels = False
 
-    @classmethod
-    def check_labels(cls, labels: Floats) -> None:
-        refuse_negative_labels(cls.name, labels)
-
-    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
         return np.zeros(1)  # A constant changes no order.
-
-    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
-        return np.zeros(1)
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend

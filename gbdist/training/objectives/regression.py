@@ -9,7 +9,7 @@ from gbdist.backends.records import LossKind
 from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import exp, log
 from gbdist.training.group import Group
-from gbdist.training.objectives.base import LEAST_MEAN, Objective, refuse_negative_labels
+from gbdist.training.objectives.base import LEAST_MEAN, Objective
 from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
 from gbdist.training.params import TrainParams
 from gbdist.training.weights import Weights
@@ -24,17 +24,12 @@ class SquaredError(Objective):
 class _Refitted(Objective):
     """A loss with no useful hessian. It starts from the value that one leaf of all rows gets."""
 
-    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
-        labels = LabelResiduals(targets.labels, weights)
-        return np.array([refitter.value_of_labels(labels, group) for refitter in self.refitters])
-
-    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
-        return np.array(
-            [
-                refitter.value_of_labels(LabelResiduals(labels - own, weights), group)
-                for refitter, own in zip(self.refitters, margins, strict=True)
-            ]
-        )
+    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        values = [
+            refitter.value_of_labels(LabelResiduals(targets.residuals(output), weights), group)
+            for output, refitter in enumerate(self.refitters)
+        ]
+        return np.array(values)
 
 
 class AbsoluteError(_Refitted):
@@ -72,15 +67,12 @@ class _LogLink(Objective):
     power: float  # Of the mean, in the variance.
     # A Newton step has no bound here: a leaf of small gamma labels could ask for any.
     max_step = 1.0
+    allows_negative_labels = False
 
-    @classmethod
-    def check_labels(cls, labels: Floats) -> None:
-        refuse_negative_labels(cls.name, labels)
-
-    def base_score(self, targets: Targets, weights: Weights, group: Group) -> Floats:
-        return log(np.array([weights.mean(targets.labels, group) or LEAST_MEAN]))
-
-    def intercept(self, margins: Floats, labels: Floats, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+        labels, margins = targets.labels, targets.margins
+        if margins is None:
+            return log(np.array([weights.mean(labels, group) or LEAST_MEAN]))
         observed = weights.mean(labels * exp((1 - self.power) * margins[0]), group)
         expected = weights.mean(exp((2 - self.power) * margins[0]), group)
         return log(np.array([observed / expected if observed and expected else LEAST_MEAN]))

@@ -46,6 +46,7 @@ class TrainingData:
     targets: Targets
     weights: Weights
     evals: tuple[EncodedRows, ...]
+    group: Group  # The ranks that hold the rows between them.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def prepare(
     source = Source.of(train.matrix)
     weights = Weights.of(train.targets, group, significant_hessian(params))
     return TrainingData(
-        schema, classes, objective, constraints, source, train.targets, weights, tuple(evals)
+        schema, classes, objective, constraints, source, train.targets, weights, tuple(evals), group
     )
 
 

@@ -81,7 +81,7 @@ def binned(rows, source_of=Source.of, *, ranks=1, gpu=False, **options):
     def run(group):
         data = training_data(rows, (), params, objective, group, source_of)
         with closing(open_backend(gpu_of(group.rank) if gpu else None, 1, group.comm)) as backend:
-            result = bin_rows(params, data, group, backend, **options).data
+            result = bin_rows(params, data, backend, **options).data
         return result.bins.columns.tobytes(), result.bins.edges.tobytes(), result.digest
 
     (found,) = set(on_ranks(run, ranks, "nccl" if gpu else "tcp"))
@@ -151,8 +151,8 @@ def test_one_binning_serves_fits_with_other_parameters():
     rows, group = problem("squared_error"), Group()
     with closing(open_backend(None, 1)) as backend:
         params, objective = params_of()
-        shared = bin_rows(params, training_data(rows, (), params, objective, group), group, backend)
+        shared = bin_rows(params, training_data(rows, (), params, objective, group), backend)
         for settings in {"monotone_constraints": {0: -1}}, {"subsample": 0.5}, {}:
             params, objective = params_of(max_depth=3, learning_rate=0.3, **settings)
             data = training_data(rows, (), params, objective, group)
-            assert_same(boost(params, data, shared, group, backend), fit(rows, **settings))
+            assert_same(boost(params, data, shared, backend), fit(rows, **settings))

@@ -33,7 +33,7 @@ def replayed(rows, start, gpu=False, **settings):
         backend.predict = lambda forest, *rest: (
             raw_rounds.append(forest.n_rounds) or predict(forest, *rest)
         )
-        return bin_rows(params, data, Group(), backend, start).scores, max(raw_rounds)
+        return bin_rows(params, data, backend, start).scores, max(raw_rounds)
 
 
 def fit_and_scores(rows, n_estimators, **settings):
