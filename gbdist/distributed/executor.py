@@ -157,10 +157,11 @@ class Executor:
     @contextmanager
     def _closing(self) -> Iterator[Operation[None] | None]:
         """Yield the operation that closes an open group, and drop errors that cost us nothing."""
-        state = self._state
+        # The caller's context says whether a fit's callback is closing, and so may use its GPU.
+        state, context = self._state, copy_context()
 
         def run(deadline: Deadline) -> None:
-            self._hooks._finish(deadline)
+            context.run(self._hooks._finish, deadline)
             with state.lock:
                 state.closed = True
                 self._queue.put(None)

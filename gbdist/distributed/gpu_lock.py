@@ -50,6 +50,11 @@ def _alone(values: np.ndarray) -> list[np.ndarray]:
     return [values]
 
 
+def _enclosing_tickets() -> tuple[tuple[int, ...], ...]:
+    enclosing = _enclosing.get()
+    return enclosing._tickets if enclosing and enclosing._is_held else ()
+
+
 def is_locked(device: int) -> bool:
     """Whether a fit holds this GPU, other than one whose callback is running this code."""
     enclosing = _enclosing.get()
@@ -70,9 +75,8 @@ class GpuLock:
     """
 
     def __init__(self, timeout: float) -> None:
-        enclosing = _enclosing.get()
         self._timeout = timeout
-        self._outer = enclosing._tickets if enclosing and enclosing._is_held else ()
+        self._outer = _enclosing_tickets()
         self._tickets: tuple[tuple[int, ...], ...] = ()  # The enclosing fits', and then its own.
         self._devices: frozenset[int] = frozenset()
         self._is_held: bool = False
@@ -107,6 +111,7 @@ class GpuLock:
 
     def acquire_for_teardown(self, device: int, on_wait: Callable[[], object]) -> None:
         """Go ahead of all waiting fits, with no word to the peers, which may have closed."""
+        self._outer = _enclosing_tickets()  # Where the group closes, not where it was opened.
         self._wait(_TEARDOWN_TICKET, [device], _alone, on_wait)
         self._expires_at = time.monotonic() + _TEARDOWN_SECONDS
 

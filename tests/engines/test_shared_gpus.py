@@ -1,5 +1,6 @@
 """Fits that share a GPU take turns. The stand-in NCCL fails a test in which they overlap."""
 
+import asyncio
 import itertools
 import os
 import threading
@@ -202,6 +203,23 @@ def test_a_callback_may_fit_and_predict_on_the_gpus_of_its_fit_while_others_wait
     with ThreadPoolExecutor(1) as pool:
         fit(BOTH, nest, n_estimators=1)
         assert results[0].result() == fit("cpu")
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_callback_may_close_groups_that_were_not_opened_in_it(gpus, is_async):
+    def close(group):
+        asyncio.run(group.close_async()) if is_async else group.close()
+        closed.append(repr(group).endswith("closed>"))
+
+    def rank(comm):
+        older = comm.split(0)
+        # A subgroup is made on its parent's thread, which knows nothing of the fit.
+        fit("auto", lambda _: close(comm.split(0)), lambda _: close(older), comm=comm)
+
+    closed = []
+    run_ranks(rank, 1, "nccl", timeout=20)
+    assert closed == [True] * 4
 
 
 @pytest.mark.gpus(2)
