@@ -55,6 +55,8 @@ class Columns:
         self.statistics = statistics
         self.bins = _with_statistics(feature_bins, statistics)
         self.n_features = schema.n_features
+        self._n_levels = np.zeros(self.n_features, np.int64)
+        self._n_levels[list(schema.categories)] = list(map(len, schema.categories.values()))
         # The feature that each column stands for.
         self.features = np.arange(len(self.bins.columns), dtype=np.int32)
         self.features[self.n_features :] = [statistic.feature for statistic in statistics]
@@ -135,6 +137,10 @@ class Columns:
                     return column, CategorySet.of(bins_left)
         return None
 
+    def knows_all_levels(self, splits: np.ndarray) -> NDArray[np.bool_]:
+        """For each category split, whether its feature has gained no level since it was made."""
+        return splits["category_count"] == self._n_levels[splits["feature"]]
+
     def cuts_that_hold(self, forest: Forest) -> np.ndarray:
         """The forest's statistic cuts if these statistics give all their sets, and else none.
 
@@ -144,7 +150,7 @@ class Columns:
         nodes = forest.nodes[cuts["node"]]
         ends = nodes["category_start"] + (nodes["category_count"] + 31) // 32
         facts = cuts["statistic"], cuts["last_bin"], nodes["feature"], nodes["category_start"], ends
-        hold = all(
+        hold = self.knows_all_levels(nodes).all() and all(
             index < len(self.statistics)
             and self.statistics[index].feature == feature
             and self._set_below(index, last_bin).words == forest.category_bits[start:end].tobytes()

@@ -72,12 +72,13 @@ def _divide(forest: Forest, columns: Columns) -> tuple[Forest, Forest]:
     bins = _bins_ending_at(nodes["feature"][numeric], nodes["threshold"][numeric], columns.bins)
     nodes["threshold"][numeric] = bins
     last_raw = numeric[bins < 0].max(initial=-1)
-    # A feature with too many levels for a bin each is split in the columns of its level groups.
     splits = np.flatnonzero(nodes["category_count"])
-    n_bins = columns.bins.columns["n_bins"][nodes["feature"][splits]]
-    for place in np.flatnonzero((nodes["category_count"][splits] != n_bins) & (splits > last_raw))[
-        ::-1
-    ]:
+    category_splits = nodes[splits]
+    last_raw = splits[~columns.knows_all_levels(category_splits)].max(initial=last_raw)
+    # A feature with too many levels for a bin each is split in the columns of its level groups.
+    n_bins = columns.bins.columns["n_bins"][category_splits["feature"]]
+    is_grouped = category_splits["category_count"] != n_bins
+    for place in np.flatnonzero(is_grouped & (splits > last_raw))[::-1]:
         node = nodes[splits[place]]
         is_left = np.append(forest.left_categories(node), bool(node["missing_left"]))
         if (found := columns.split_of_groups(int(node["feature"]), is_left)) is None:

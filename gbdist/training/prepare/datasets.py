@@ -27,7 +27,7 @@ from gbdist.training.prepare import labels
 from gbdist.training.prepare.constraints import Constraints, find_constraints
 from gbdist.training.prepare.holdout import hold_out_queries, hold_out_rows
 from gbdist.training.prepare.labels import CheckedPart
-from gbdist.training.prepare.schema import conform, find_schema
+from gbdist.training.prepare.schema import conform, extend_schema, find_schema
 from gbdist.training.weights import Weights, significant_hessian
 
 MAX_TOTAL_ROWS = 2**38 - 1
@@ -81,7 +81,7 @@ def prepare(
     if params.init_model is None:
         schema = find_schema([part.X for part in shard.train], group)
     else:
-        schema = params.init_model.schema
+        schema = extend_schema(params.init_model, [part.X for part in shard.train], group)
     with shared_errors(group):
         n_classes = 0 if classes is None else len(classes)
         constraints = find_constraints(params, schema, n_classes)

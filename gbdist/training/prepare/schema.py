@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from gbdist._alerts import warn
 from gbdist.data.encoding import check_columns
-from gbdist.data.schema import Schema, abridge, column_label
+from gbdist.data.schema import Level, Schema, abridge, column_label
 from gbdist.data.table import Table
+from gbdist.model.model import Model
 from gbdist.training.agreement import pool_levels, shared_errors
 from gbdist.training.group import Group
 from gbdist.training.prepare.labels import CheckedPart
@@ -31,6 +35,45 @@ def find_schema(tables: Sequence[Table], group: Group) -> Schema:
     pieces = [[t.categories[j] for t in tables if j in t.categories] for j in columns]
     categories = dict(zip(columns, pool_levels(group, pieces), strict=True))
     return Schema(n_columns, None if names is None else tuple(names), categories)
+
+
+def extend_schema(model: Model, tables: Sequence[Table], group: Group) -> Schema:
+    """The schema of a warm start: the model's, with the training rows' new levels after the old.
+
+    So every old code keeps its meaning. A new code has no bit in the old trees' category sets, and
+    they go on treating it as missing.
+    """
+    old = model.schema
+    with shared_errors(group):
+        for table in tables:
+            check_columns(old, "the model", table.names, table.n_columns)
+    # A column that was empty has passed for numbers. If no tree reads it, it may now hold text.
+    has_text = {
+        index
+        for table in tables
+        for index, column in table.categories.items()
+        if index not in old.categories and any(isinstance(v, str) for v in column.used_levels())
+    }
+    unread = np.setdiff1d(list(has_text), model.forest.nodes["feature"]).tolist()
+    columns = sorted(set(old.categories).union(*group.allgather_json(unread)))
+    with shared_errors(group):
+        tables = [table.with_categories(columns) for table in tables]
+    pooled = pool_levels(group, [[table.categories[j] for table in tables] for j in columns])
+    categories = {}
+    for index, levels in zip(columns, pooled, strict=True):
+        known, codes = old.categories.get(index, ()), old.codes.get(index, {})
+        categories[index] = (*known, *(level for level in levels if level not in codes))
+        if group.rank == 0 and known and levels and not _kinds(known) & _kinds(levels):
+            warn(
+                f"{column_label(old.names, index)} holds values such as {levels[0]!r}, but was "
+                f"trained on values such as {known[0]!r}, so the warm start learns them all as new "
+                "categories. Pass the categories as they were in training."
+            )
+    return replace(old, categories=categories)
+
+
+def _kinds(levels: Sequence[Level]) -> set[bool]:
+    return {isinstance(level, str) for level in levels}
 
 
 def _require_same_columns(first: tuple[Any, ...], other: tuple[Any, ...]) -> None:
