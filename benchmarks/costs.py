@@ -18,7 +18,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 
-from benchmarks import report
+from benchmarks import libraries, report
 from gbdist import GBDistRegressor
 
 
@@ -70,6 +70,17 @@ def checkpoints(with_eval_set: bool = False) -> Comparison:
     return Comparison(job, lambda: fit().fit(**rows), "no checkpoints")
 
 
+def classes_and_levels(n_rows: int, n_classes: int, n_levels: int) -> Comparison:
+    """Two rounds on a number and a category, which decides the class of half the rows."""
+    random = np.random.default_rng(0)
+    codes = random.integers(n_levels, size=n_rows)
+    X = pd.DataFrame({"x": random.normal(size=n_rows), "item": pd.Categorical(codes)})
+    guesses = random.integers(n_classes, size=n_rows)
+    y = np.where(random.random(n_rows) < 0.5, codes % n_classes, guesses)
+    ours, theirs = (libraries.classifier(name, 2, -1, X) for name in ("gbdist", "lightgbm"))
+    return Comparison(partial(ours.fit, X, y), partial(theirs.fit, X, y), "LightGBM")
+
+
 CASES: dict[str, Callable[[], Comparison]] = {
     "checkpoints every 10 of 4,000 rounds": checkpoints,
     "checkpoints every 10 of 4,000 rounds, with an eval set": partial(checkpoints, True),
@@ -81,6 +92,10 @@ CASES: dict[str, Callable[[], Comparison]] = {
     "one row, Arrow dictionary of 300,000 levels": partial(
         one_row_of_many_levels, arrow_dictionary
     ),
+    **{
+        "{:,} rows, {:,} classes, {:,} levels".format(*sizes): partial(classes_and_levels, *sizes)
+        for sizes in [(50_000, 100, 30_000), (500_000, 100, 300_000), (50_000, 1000, 30_000)]
+    },
 }
 
 
@@ -123,7 +138,11 @@ def main() -> None:
         [name, *(v if isinstance(v, str) else report.number(v) for v in each.values())]
         for name, each in figures.items()
     ]
-    results = {"machine": report.machine(["gbdist"]), "repeats": options.repeats, "cases": figures}
+    results = {
+        "machine": report.machine(["gbdist", "lightgbm"]),
+        "repeats": options.repeats,
+        "cases": figures,
+    }
     table = report.markdown(["case", "ms", "baseline", "its ms", "ratio"], lines)
     report.publish(options.out, "costs", results, table)
 

@@ -10,7 +10,6 @@ integer sums for each bucket and level, so nothing is sorted across ranks.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +21,7 @@ from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.numerics.exact_sums import chunks, value_of
 from gbdist.numerics.links import apply_link
+from gbdist.training.binning.cells import Cells
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
@@ -46,7 +46,6 @@ class Statistic:
 
     feature: int
     n_bins: int
-    ordered: Bytes  # (buckets, levels): what the training rows of each bucket see.
     final: Bytes  # (levels,): from all training rows, for prediction.
     output: int | None = None  # The one output whose trees may use it, or None for all.
     categorical: bool = False  # Whether the bins have no order, so that splits are sets of them.
@@ -68,10 +67,10 @@ def encode_features(
     encoder = _TargetEncoder(data, max(levels.values()), seed, group)
     statistics, bins = [], []
     for feature, n_levels in levels.items():
-        own = codes.pop(feature)
-        for statistic in encoder.statistics(feature, own, n_levels):
-            statistics.append(statistic)
-            bins.append(encoder.bin_rows(statistic, own))
+        for statistic, row_bins in encoder.statistics(feature, codes.pop(feature), n_levels):
+            if statistic.n_bins > 1:
+                statistics.append(statistic)
+                bins.append(row_bins)
     return statistics, np.stack(bins) if bins else None
 
 
@@ -95,47 +94,46 @@ class _TargetEncoder:
             for values in (exposure, *residuals)
         )
 
-    def statistics(self, feature: int, codes: np.ndarray, n_levels: int) -> list[Statistic]:
+    def statistics(
+        self, feature: int, codes: np.ndarray, n_levels: int
+    ) -> Iterator[tuple[Statistic, Bytes]]:
         """The levels' mean labels and their frequencies, and groups of the well-known ones.
 
-        `codes` are the local rows' levels, from 0 to ``n_levels - 1``.
+        `codes` are the local rows' levels, from 0 to ``n_levels - 1``. Each statistic comes with
+        those rows' bins.
         """
-        sizes = self._sum_cells(codes, n_levels, self._exposure, least=1.0)
-        totals = sizes.sum(axis=0)
+        cells = Cells(self.buckets, self.n_buckets, codes, n_levels, self._group)
         counts = self._group.allreduce(np.bincount(codes, minlength=n_levels))
+        means = _OrderedMeans(cells, cells.sum(self._exposure, least=1.0), counts)
+        unseen = np.flatnonzero(counts == 0)
 
-        def statistic(bins: np.ndarray, **details: Any) -> Statistic:
-            """From one row of bins, or from one for each bucket and one for after the last."""
-            narrow = np.broadcast_to(bins.astype(np.uint8), (self.n_buckets + 1, n_levels))
-            final = np.where(counts > 0, narrow[-1], narrow[-1, -1])  # Unseen is like missing.
-            return Statistic(feature, int(bins.max()) + 1, narrow[:-1], final, **details)
+        def final(level_bins: np.ndarray) -> Bytes:
+            bins = level_bins.astype(np.uint8)
+            bins[unseen] = bins[-1]  # Unseen is like missing.
+            return bins
 
-        found, least_prior = [], math.inf
-        for output, residual in enumerate(self._residuals):
-            means, prior = _running_means(self._sum_cells(codes, n_levels, residual), sizes, counts)
-            bins = np.searchsorted(_edges(means[:-1], sizes), means)
-            found.append(statistic(bins, output=output if len(self._residuals) > 1 else None))
+        least_prior = math.inf
+        for index, residual in enumerate(self._residuals):
+            cell_bins, level_bins, prior = means.bins(cells.sum(residual))
+            n_bins = int(max(cell_bins.max(), level_bins.max())) + 1
+            output = index if len(self._residuals) > 1 else None
+            statistic = Statistic(feature, n_bins, final(level_bins), output)
+            yield statistic, _look_up(cell_bins, cells.of_rows)
             least_prior = min(least_prior, prior)
-        found.append(statistic(np.searchsorted(_edges(totals, totals), totals)))
+        totals = means.level_sizes
+        bins = np.searchsorted(_edges(totals, totals), totals)
+        yield Statistic(feature, int(bins.max()) + 1, final(bins)), _look_up(bins, codes)
         is_known = (counts >= _KNOWN_ROWS) & (totals >= _KNOWN_PRIORS * least_prior)
-        found += [statistic(bins, categorical=True) for bins in _groups(counts, is_known)]
-        return [each for each in found if each.n_bins > 1]
+        for bins in _groups(counts, is_known):
+            statistic = Statistic(feature, int(bins.max()) + 1, final(bins), categorical=True)
+            yield statistic, _look_up(bins, codes)
 
-    def bin_rows(self, statistic: Statistic, codes: np.ndarray) -> Bytes:
-        bins = np.empty(len(codes), np.uint8)
-        for rows in chunks(len(codes)):
-            bins[rows] = statistic.ordered[self.buckets[rows], codes[rows]]
-        return bins
 
-    def _sum_cells(
-        self, codes: np.ndarray, n_levels: int, terms: RowValues, least: float = -math.inf
-    ) -> Integers:
-        """(buckets, levels) sums of the rows' fixed-point terms."""
-        sums = np.zeros(self.n_buckets * n_levels, np.int64)
-        for rows in chunks(len(codes)):
-            cells = self.buckets[rows] * np.int64(n_levels) + codes[rows]
-            np.add.at(sums, cells, np.maximum(terms(rows), least).astype(np.int64))
-        return self._group.allreduce(sums).reshape(self.n_buckets, n_levels)
+def _look_up(bins: np.ndarray, keys: np.ndarray) -> Bytes:
+    table, found = bins.astype(np.uint8), np.empty(len(keys), np.uint8)
+    for rows in chunks(len(keys)):
+        found[rows] = table.take(keys[rows])
+    return found
 
 
 def _residuals_and_exposure(
@@ -172,36 +170,65 @@ def _quantile(values: Floats, share: float, weights: Weights, group: Group) -> f
     return LeafRefitter(share).value_of_labels(LabelResiduals(values, weights), group)
 
 
-def _running_means(sums: Integers, sizes: Integers, counts: Integers) -> tuple[Floats, float]:
-    """Each level's shrunken mean before each bucket and after the last, and the prior's size."""
-    overall = int(sums.sum()) / int(sizes.sum())
-    centred = sums - overall * sizes
-    prior = _prior_size(centred, sizes)
-    means = np.zeros((len(sums) + 1, sums.shape[1]))
-    means[1:] = np.cumsum(centred, axis=0) / (np.cumsum(sizes, axis=0) + prior)
-    # A settled level shows every bucket its final mean. Hiding its labels would prevent no
-    # overfitting, and would blur levels that trees could tell apart.
-    shrinkage = prior / (sizes.sum(axis=0) + prior)
-    settled = (shrinkage < _SETTLED_LEAK * counts) & (counts >= _SETTLED_ROWS)
-    means[:, settled] = means[-1, settled]
-    return means, prior
+class _OrderedMeans:
+    """The shrunken means of one feature's levels. It holds what all classes' means share."""
 
+    def __init__(self, cells: Cells, sizes: Integers, counts: Integers) -> None:
+        """`sizes` is each cell's exposure, and `counts` each level's number of rows."""
+        self._cells = cells
+        self._sizes = sizes
+        running = cells.running_sums(sizes)
+        self.level_sizes = level_sizes = running[cells.last]
+        self._total = int(level_sizes.sum())
+        self._real_sizes, self._running_sizes = sizes.astype(float), running.astype(float)
+        self._divisors = np.maximum(level_sizes, 1).astype(float)
+        self._n_levels = np.count_nonzero(level_sizes)
+        total = float(self._total)
+        self._spread = total - _total(level_sizes / total * level_sizes)
+        self._common = np.flatnonzero(counts >= _SETTLED_ROWS)
+        self._leaks = _SETTLED_LEAK * counts[self._common]
 
-def _prior_size(sums: Floats, sizes: Integers) -> float:
-    """How much to shrink: the variance within levels over that between them, by a one-way analysis
-    of variance of the cells. A mean so shrunk is calibrated however few rows it has seen, so the
-    early buckets teach the trees the same as the late ones."""
-    level_sums, level_sizes = np.cumsum(sums, axis=0)[-1], sizes.sum(axis=0)
-    total, n_levels = float(level_sizes.sum()), np.count_nonzero(level_sizes)
-    degrees_of_freedom = np.count_nonzero(sizes) - n_levels
-    between = _total(level_sums * level_sums / np.maximum(level_sizes, 1))
-    within = _total(sums * sums / np.maximum(sizes, 1)) - between
-    if degrees_of_freedom == 0 or n_levels == 1:
-        return total
-    noise = max(within, 0.0) / degrees_of_freedom
-    spread = total - _total(level_sizes / total * level_sizes)
-    signal = (between - (n_levels - 1) * noise) / max(spread, 1.0)
-    return min(max(noise / signal, 1.0), total) if signal > 0 else total
+    def bins(self, sums: Integers) -> tuple[Integers, Integers, float]:
+        """From the cells' sums: the bin that each cell sees, each level's, and the prior's size."""
+        cells = self._cells
+        centred = sums - int(sums.sum()) / self._total * self._real_sizes
+        running = cells.running_sums(centred)
+        prior = self._prior_size(centred, running[cells.last])
+        means = running / (self._running_sizes + prior)  # After each cell, and 0 before the first.
+        shown = self._shown(prior)
+        audience = np.zeros(len(means), np.int64)
+        np.add.at(audience, shown, self._sizes)
+        bins = np.searchsorted(_edges(means, audience), means)
+        return bins[shown], bins[cells.last], prior
+
+    def _shown(self, prior: float) -> Integers:
+        """For each cell, the cell whose running mean its rows see: as a rule, the one before.
+
+        A settled level shows every bucket its final mean. Hiding its labels would prevent no
+        overfitting, and would blur levels that trees could tell apart.
+        """
+        cells = self._cells
+        is_settled = np.zeros(len(cells.last), bool)
+        is_settled[self._common] = prior / (self.level_sizes[self._common] + prior) < self._leaks
+        if not is_settled.any():
+            return cells.previous
+        return np.where(is_settled[cells.levels], cells.last[cells.levels], cells.previous)
+
+    def _prior_size(self, sums: Floats, level_sums: Floats) -> float:
+        """How much to shrink: the variance within levels over that between them.
+
+        Both come from a one-way analysis of variance of the cells. A mean so shrunk is calibrated
+        however few rows it has seen, so the early buckets teach the trees the same as the late ones.
+        """
+        total, n_levels = float(self._total), self._n_levels
+        degrees_of_freedom = self._cells.count - n_levels
+        if degrees_of_freedom == 0 or n_levels == 1:
+            return total
+        between = _total(level_sums * level_sums / self._divisors)
+        within = _total(sums * sums / self._real_sizes) - between
+        noise = max(within, 0.0) / degrees_of_freedom
+        signal = (between - (n_levels - 1) * noise) / max(self._spread, 1.0)
+        return min(max(noise / signal, 1.0), total) if signal > 0 else total
 
 
 def _total(values: Floats) -> float:
@@ -211,9 +238,9 @@ def _total(values: Floats) -> float:
 def _edges(values: np.ndarray, sizes: Integers) -> np.ndarray:
     """Cuts midway between the values: some for bins of equal size, and some for bins of equal
     width, which give a rare level with a strong effect a bin of its own."""
-    held = sizes > 0
-    order = np.argsort(values[held])
-    ordered, running = values[held][order], np.cumsum(sizes[held][order])
+    held = np.flatnonzero(sizes > 0)
+    order = held[np.argsort(values[held])]
+    ordered, running = values[order], np.cumsum(sizes[order])
     by_size = ordered[np.searchsorted(running, running[-1] * (np.arange(1, _BY_SIZE) / _BY_SIZE))]
     by_width = ordered[0] + (ordered[-1] - ordered[0]) * (np.arange(1, _BY_WIDTH) / _BY_WIDTH)
     # A value that fills several bins is cut off on both sides.
