@@ -39,7 +39,7 @@ def train_worker(
     with aborting(group), ExitStack() as stack:
         require_equal(group, _facts(params, shard))
         checkpointer = stack.enter_context(Checkpointer(params, config, context, report))
-        data = prepare(params, shard, group, context.device)
+        data = prepare(params, shard, group, context.device, checkpointer.learns_new_levels)
         backend = open_backend(context.device, context.n_threads, group.comm, config.timeout)
         with closing(backend), progress_bar(verbose, params.n_estimators) as bars:
             # Trees from other data are scored on the raw rows, so they are read before binning.

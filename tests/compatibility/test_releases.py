@@ -3,14 +3,16 @@
 import json
 import pickle
 import shutil
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from sklearn.base import clone
 
 import gbdist
-from tests.compatibility.cases import CONTINUED, FITS, HALF, N_ROUNDS, stop_late, warm_start
+from tests.compatibility.cases import CONTINUED, FITS, HALF, N_ROUNDS, Case, stop_late, warm_start
 from tests.compatibility.signatures import breaks, signature_of
 
 RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
@@ -29,6 +31,19 @@ def stored(file):
 def load(folder, file):
     path = folder / file
     return pickle.loads(path.read_bytes()) if file.endswith(".pickle") else gbdist.load_model(path)
+
+
+@dataclass(frozen=True)
+class WithoutNewLevels(Case):
+    """Release 0.1.0 treated a warm start's new levels as missing, so here they are missing."""
+
+    def rows(self, seed, n_rows):
+        rows, first = super().rows(seed, n_rows), super().rows("first", self.n_rows)
+        if seed == "second" and isinstance(X := rows["X"], pd.DataFrame):
+            known = first["X"][first["sample_weight"] > 0] if self.weights else first["X"]
+            for name in X.select_dtypes("category"):
+                X[name] = X[name].where(X[name].isin(known[name]))
+        return rows
 
 
 @stored("fits.json")
@@ -53,7 +68,7 @@ def test_a_released_model_predicts_and_can_be_cloned_and_saved(
 @pytest.mark.parametrize("rows", ["first", "second"])
 @pytest.mark.parametrize("source", ["model.gbdist", "estimator.pickle", "a new fit"])
 def test_a_warm_start_gives_the_released_bits(release, name, expected, rows, source):
-    case = CONTINUED[name]
+    case = WithoutNewLevels(**vars(CONTINUED[name]))
     is_new = source == "a new fit"
     half = case.fit(case.estimator(n_estimators=HALF)) if is_new else load(release / name, source)
     assert case.summary(warm_start(case, half, rows)) == expected[rows]
@@ -87,8 +102,20 @@ def test_a_released_checkpoint_of_a_warm_start_resumes(release, name, expected, 
 
 
 @stored("continued.json")
-def test_a_warm_start_on_other_rows_survives_a_break(release, name, expected, tmp_path):
+def test_a_released_checkpoint_of_a_warm_start_survives_another_break(
+    release, name, expected, tmp_path
+):
     case, half = CONTINUED[name], partial(load, release / name, "estimator.pickle")
+    folder = shutil.copytree(release / name / "warm-checkpoints", tmp_path / "copy")
+    warm_start(case, half(), "second", checkpoint_dir=folder, callbacks=[lambda state: True])
+    resumed = warm_start(case, half(), "second", checkpoint_dir=folder, n_workers=2)
+    assert case.summary(resumed) == expected["second, resumed"]
+
+
+@stored("continued.json")
+def test_a_warm_start_on_other_rows_survives_a_break(release, name, expected, tmp_path):
+    case = WithoutNewLevels(**vars(CONTINUED[name]))
+    half = partial(load, release / name, "estimator.pickle")
     broken = warm_start(case, half(), "second", checkpoint_dir=tmp_path, callbacks=[stop_late])
     resumed = warm_start(case, half(), "second", checkpoint_dir=tmp_path)
     assert broken.n_iter_ < N_ROUNDS and case.summary(resumed) == expected["second"]

@@ -31,8 +31,8 @@ class Cells:
         for rows in chunks(len(codes)):
             depths[buckets[rows], codes[rows]] = 1
         group.allreduce(depths, "max")
-        for before, own in pairwise(depths):
-            own += before  # A level's cells up to and including this bucket.
+        for above, row in pairwise(depths):
+            row += above  # A level's cells up to and including this bucket.
         n_cells = depths[-1].astype(np.int64)
         order = np.argsort(-n_cells, kind="stable")
         places = np.empty_like(order)
@@ -53,8 +53,8 @@ class Cells:
         self.last = np.where(n_cells > 0, starts[n_cells - 1] + places, self.count)  # By level.
         self.of_rows = np.empty(len(codes), np.min_scalar_type(self.count))  # The local rows'.
         for rows in chunks(len(codes)):
-            own = codes[rows]
-            self.of_rows[rows] = starts[depths[buckets[rows], own] - 1] + places[own]
+            levels = codes[rows]
+            self.of_rows[rows] = starts[depths[buckets[rows], levels] - 1] + places[levels]
 
     def sum(self, terms: RowValues, least: float = -math.inf) -> Integers:
         """Each cell's sum of all ranks' rows' whole-number terms."""

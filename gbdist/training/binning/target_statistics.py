@@ -218,7 +218,7 @@ class _OrderedMeans:
         """How much to shrink: the variance within levels over that between them.
 
         Both come from a one-way analysis of variance of the cells. A mean so shrunk is calibrated
-        however few rows it has seen, so the early buckets teach the trees the same as the late ones.
+        however few rows it has seen, so early buckets teach the trees the same as late ones.
         """
         total, n_levels = float(self._total), self._n_levels
         degrees_of_freedom = self._cells.count - n_levels

@@ -57,6 +57,8 @@ class Checkpointer:
         self._saved: Checkpoint | None = None  # What the folder held, until it has been checked.
         self._write_error: OSError | None = None
         self._is_paused = False
+        # Release 0.1.0 treated a warm start's new levels as missing. Its checkpoints go on so.
+        self.learns_new_levels = True
 
     def __enter__(self) -> Self:
         if self._every is None:
@@ -70,6 +72,8 @@ class Checkpointer:
                 if self._directory is not None:
                     self._saved = self._directory.open(self._params.fit_id, lease, check)
                     self._callables = CallableTracker(callables_of(self._params))
+            is_old = self._saved is not None and not self._saved.signature.learns_new_levels
+            self.learns_new_levels = not self._group.any(is_old)
         except BaseException:
             self.__exit__()
             raise
@@ -94,7 +98,8 @@ class Checkpointer:
             warm = BoostingState(model.forest, model.link, model.history, model.best_iteration)
         if not self.is_on:
             return warm
-        self._signature = FitSignature.of(self._params, data, backend)
+        signature = FitSignature.of(self._params, data, backend)
+        self._signature = replace(signature, learns_new_levels=self.learns_new_levels)
         found = None
         with shared_errors(group):
             if group.rank == self._writer and not self._mismatch():

@@ -53,6 +53,7 @@ def to_bytes(segment: Checkpoint) -> bytes:
         "parameters": signature.parameters,
         "callables": signature.callables,
         "data": signature.data,
+        "learns_new_levels": signature.learns_new_levels,
         "link": state.link,
         "history": state.history,
         "best_iteration": state.best_iteration,
@@ -100,7 +101,8 @@ def _decode(contents: Contents, source: str) -> Checkpoint:
                 require(type(start) is int and start >= 0, "its patience has no first round")
                 forest = read_forest(contents)
                 state = BoostingState(forest, link, read_history(history), best, stopped, start)
-                return Checkpoint(FitSignature(parameters, data, callables), state)
+                learns = contents.metadata.get("learns_new_levels") is True
+                return Checkpoint(FitSignature(parameters, data, callables, learns), state)
         raise ValueError("its metadata is incomplete")
     except ValueError as error:
         raise CHECKPOINT_FORMAT.invalid(source, error) from None

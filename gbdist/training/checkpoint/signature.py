@@ -25,6 +25,7 @@ class FitSignature:
     parameters: dict[str, Any]  # With callables by name.
     data: dict[str, str]
     callables: Description = field(default_factory=dict)
+    learns_new_levels: bool = True  # False in a fit that release 0.1.0 began.
 
     @classmethod
     def of(cls, params: TrainParams, prepared: TrainingData, backend: Backend) -> Self:

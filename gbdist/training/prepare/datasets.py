@@ -59,7 +59,11 @@ class _Traits:
 
 
 def prepare(
-    params: TrainParams, raw: Shard[Part], group: Group, device: int | None
+    params: TrainParams,
+    raw: Shard[Part],
+    group: Group,
+    device: int | None,
+    learns_new_levels: bool = True,
 ) -> TrainingData:
     """Check and encode a shard. Bad input on any rank raises on all, through `shared_errors`."""
     with shared_errors(group):
@@ -80,8 +84,10 @@ def prepare(
         traits *= 2
     if params.init_model is None:
         schema = find_schema([part.X for part in shard.train], group)
-    else:
+    elif learns_new_levels:
         schema = extend_schema(params.init_model, [part.X for part in shard.train], group)
+    else:
+        schema = params.init_model.schema
     with shared_errors(group):
         n_classes = 0 if classes is None else len(classes)
         constraints = find_constraints(params, schema, n_classes)

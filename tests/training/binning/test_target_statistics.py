@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
@@ -43,6 +45,17 @@ def test_each_class_has_a_statistic_of_its_own():
     np.testing.assert_array_equal(
         predict(fitted, np.arange(500.0)[:, None]).argmax(1), [*range(4)] * 125
     )
+
+
+def test_many_classes_take_no_memory_for_each_bucket_and_level():
+    rows = with_effects(np.arange(30_000) % 20, 2000, 1, noise=0)
+    tracemalloc.start()
+    try:
+        fit(rows, objective="log_loss", n_classes=20, n_estimators=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 64 * 30_000 * 8  # One dense table of sums.
 
 
 @pytest.mark.parametrize("n_levels", [8, 400])
