@@ -150,16 +150,16 @@ def _split_sections(payload: memoryview, table: Any) -> dict[str, memoryview]:
     return sections
 
 
-def write_atomically(path: FilePath, data: bytes) -> None:
+def write_atomically(path: FilePath, data: bytes, prefix: str = ".gbdist-") -> None:
     """Make `path` hold `data`. After an error or a crash it holds either that or what it did.
 
     A symbolic link is followed, and a file that is replaced keeps its permissions. Only a crash
-    leaves the temporary file, ``.gbdist-*.tmp`` in the same folder.
+    leaves the temporary file, ``<prefix>*.tmp`` in the same folder.
     """
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise ValueError(f"Can't write to {os.fspath(path)!r}: it is not a regular file.")
-    temporary = target.parent / f".gbdist-{secrets.token_hex(8)}.tmp"
+    temporary = target.parent / f"{prefix}{secrets.token_hex(8)}.tmp"
     try:
         with open(temporary, "xb") as file:
             with suppress(OSError):  # There is no old file, or the file system has no modes.

@@ -403,6 +403,17 @@ def test_a_frozen_worker_is_replaced(client, tmp_path, monkeypatch):
         assert fingerprint(model.fit(*halves(client))) == unbroken()
 
 
+def test_a_frozen_writer_of_checkpoints_does_not_lock_out_the_restart(
+    client, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GBDIST_HEARTBEAT_TIMEOUT", "2")
+    folder, freeze = tmp_path / "folder", strike(tmp_path, 0, 3, signal.SIGSTOP)
+    model = regressor(max_restarts=1, checkpoint_dir=folder, checkpoint_every=2, callbacks=[freeze])
+    with pytest.warns(RuntimeWarning, match=r"rank 0 .*frozen"):
+        assert fingerprint(model.fit(*halves(client))) == unbroken()
+    assert sorted(os.listdir(folder)) == ["checkpoint-000006.gbdist", "checkpoint-000008.gbdist"]
+
+
 def test_a_worker_that_freezes_as_its_result_is_fetched_is_replaced(client, monkeypatch):
     fetch, pids, frozen = internals.fetch, client.run(os.getpid), []
 

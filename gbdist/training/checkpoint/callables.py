@@ -41,6 +41,7 @@ _MAX_DEPTH = 24
 _MAX_ITEMS = 64  # A larger collection gets one digest.
 _LIBRARIES = sys.stdlib_module_names | {"gbdist", "numpy", "scipy", "sklearn"}
 _ENTRY_POINTS = {"__call__", "forward", "greater_is_better"}
+_READS_ALL_KEYS = {"items", "values", "**"}
 _MUTATORS = {"append", "appendleft", "clear", "extend", "insert", "setdefault", "update"}
 # These instructions depend on how the source is laid out, and not on what it does.
 _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
@@ -133,8 +134,9 @@ class _Walker:
             value = {name: value[name] for name in value.columns}
         if isinstance(value, dict | MappingProxyType):
             items = dict(value)
-            if named := {key: items[key] for key in sorted(self._names) if key in items}:
-                return "a dict", named
+            named = {key: items[key] for key in sorted(self._names) if key in items}
+            if named:
+                return "a dict", named if self._names.isdisjoint(_READS_ALL_KEYS) else items
             return _collection(items)
         if isinstance(value, _SEQUENCES):
             is_set = isinstance(value, set | frozenset)
@@ -246,6 +248,8 @@ class _CodeFacts:
                 self.names.update(each for each in constants if isinstance(each, str))
             elif step.opcode in dis.hasjrel:
                 argument = int(np.searchsorted(offsets, argument))
+            elif step.opname in ("DICT_MERGE", "DICT_UPDATE"):
+                self.names.add("**")
             elif step.opname == "LOAD_GLOBAL":
                 self.globals.add(argument)
             elif step.opname == "STORE_GLOBAL" or (

@@ -20,6 +20,7 @@ from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.checkpoint.lock import DirectoryLock
 
 _NAME = re.compile(r"checkpoint-(\d+)\.gbdist")
+_TEMPORARY_PREFIX = ".gbdist-checkpoint-"
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,9 @@ class CheckpointDirectory:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = DirectoryLock(self.path, fit_id, lease, check)
             newest = self._read_newest()
-            probe = self.path / ".gbdist-probe.tmp"
-            write_atomically(probe, b"\0")
-            probe.unlink()
+            write_atomically(self.path / f"{_TEMPORARY_PREFIX}probe.tmp", b"\0", _TEMPORARY_PREFIX)
+            for path in self.path.glob(f"{_TEMPORARY_PREFIX}*.tmp"):  # Also those that kills left.
+                path.unlink(missing_ok=True)
         except OSError as error:
             raise self.explain("Can't use", error) from None
         return newest
@@ -75,7 +76,7 @@ class CheckpointDirectory:
             raise OSError("it was removed, or another fit took it over while this one was frozen")
         path = self._path_of(n_rounds)
         if not (len(self._own) == 2 and self._extend(self._own.pop(0), path)):
-            write_atomically(path, b"".join(self._segments))
+            write_atomically(path, b"".join(self._segments), _TEMPORARY_PREFIX)
         self._own.append(_OwnFile(path, len(self._segments), path.stat()))
         previous, self.saved_rounds = self.saved_rounds, n_rounds
         for rounds, old in self._files():

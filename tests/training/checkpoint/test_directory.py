@@ -85,7 +85,7 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_last_checkpoint(tmp_path, monke
         def run(*arguments, **keywords):
             snapshot()
             result = call(*arguments, **keywords)
-            if call.__name__ == "replace" and "checkpoint-" in str(arguments[1]):
+            if call.__name__ == "replace" and arguments[1].suffix == ".gbdist":
                 committed[0] += 2
             return result
 
@@ -100,7 +100,7 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_last_checkpoint(tmp_path, monke
         with warnings.catch_warnings(action="error"):
             model = regressor()
             assert rerun(copy, model, X, y) == list(range(rounds, ROUNDS))
-        assert fingerprint(model) == unbroken()
+        assert fingerprint(model) == unbroken() and len(names(copy)) == 2
 
 
 def test_a_half_appended_segment_is_ignored_and_a_missing_one_is_damage(tmp_path):
