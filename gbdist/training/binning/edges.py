@@ -83,11 +83,10 @@ def _bin_for_each_value(
 def _cap_giants(weights: Floats, max_bin: int) -> Floats:
     """Lower a few weights so large that the others would all round to the same integer.
 
-    A capped row still outweighs all but the `max_bin` heaviest together, so it keeps its own bin.
+    A capped row still outweighs all but the few heaviest together, so it keeps its own bin.
     """
-    if len(weights) <= max_bin:
-        return weights
-    lighter = float(np.partition(weights, -max_bin)[-max_bin])
+    few = min(max_bin, 1 + len(weights) // 32)  # More are no giants, but weights that fade away.
+    lighter = float(np.partition(weights, -few)[-few])
     if lighter >= weights.max() * 2.0 ** (2 - _WEIGHT_BITS):
         return weights
     return np.minimum(weights, lighter * len(weights))

@@ -158,6 +158,11 @@ def test_too_many_bins_are_refused(monkeypatch):
         bins_of(np.arange(150.0).reshape(50, 3))
 
 
+def test_weights_that_fade_away_are_not_capped():
+    weights = np.exp(-np.linspace(0, 50, 300))
+    assert binning._cap_giants(weights, 256) is weights
+
+
 def test_one_huge_weight_leaves_the_others_their_proportions():
     x = np.arange(4000.0)
     weights = np.where(x < 2000, 1.0, 9.0)
