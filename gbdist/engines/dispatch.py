@@ -14,7 +14,7 @@ from gbdist.engines.placement import assign_workers, device_in
 from gbdist.engines.processes.engine import ProcessEngine
 from gbdist.engines.supervisor import Supervisor
 from gbdist.engines.threads import ThreadEngine
-from gbdist.engines.worker import new_gpu_lock, train_locked
+from gbdist.engines.worker import Worker
 from gbdist.model.model import Model
 from gbdist.training.agreement import aborting, shared_errors
 from gbdist.training.context import WorkerContext
@@ -49,7 +49,7 @@ def fit(
         )
         config = replace(config, max_restarts=0)
     if len(ranks) == 1:
-        return train_locked(params, config, ranks[0], shard, new_gpu_lock(config.timeout))
+        return Worker(params, config, ranks[0]).train(shard)
     return Supervisor(ThreadEngine(params, config, ranks, shard), max_restarts=None).run()
 
 
@@ -79,7 +79,7 @@ def _fit_in_group(
             )
         n_threads = thread_count_in(group, config.n_jobs)
         context = WorkerContext(comm.rank, comm.world_size, device, n_threads, group)
-        return train_locked(params, config, context, shard, new_gpu_lock(comm.timeout))
+        return Worker(params, replace(config, timeout=comm.timeout), context).train(shard)
 
 
 def _holds_collections(shard: Shard) -> bool:

@@ -35,7 +35,7 @@ def assign_workers(params: TrainParams, config: RunConfig, shard: Shard) -> list
 
 def place_workers(config: RunConfig, X: Any, work: Workload) -> tuple[int | None, ...]:
     """The device of each worker on this machine."""
-    count = None if config.n_workers is None else int(config.n_workers)
+    count = config.n_workers
     if gpus := named_gpus(config.device):
         gpu.require_devices(gpus)
         return gpus

@@ -4,7 +4,6 @@ import contextvars
 import threading
 import time
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from gbdist.data.shard import Shard, cut_shard
 from gbdist.distributed import MemoryStore
@@ -25,39 +24,37 @@ _JOIN_SECONDS = 1.0
 
 
 class ThreadEngine:
-    """`shard` is the whole data set, already read."""
+    """Good for one attempt. `shard` is the whole data set, already read."""
 
     def __init__(
         self, params: TrainParams, config: RunConfig, ranks: Sequence[WorkerContext], shard: Shard
     ) -> None:
-        self._make_worker = partial(Worker, params, config)
-        self._ranks = ranks
+        self._workers = [Worker(params, config, context) for context in ranks]
         self._shard = shard
-        self._workers: dict[threading.Thread, Worker] = {}
+        self._threads: list[threading.Thread] = []
 
     def start(self, restart_from: Checkpoint | None, send: Send) -> int:
         store, network = MemoryStore(), local_network()
-        for context in self._ranks:
-            worker = self._make_worker(context, send)
+        for rank, worker in enumerate(self._workers):
             thread = threading.Thread(
                 # The context tells a fit inside a callback whose GPUs it may use.
                 target=contextvars.copy_context().run,
-                args=(worker.run, cut_shard(self._shard, context.rank, context.world_size), store),
+                args=(worker.run, cut_shard(self._shard, rank, len(self._workers)), store, send),
                 kwargs={"needs_sync": NEEDS_SYNC, **network},
-                name=f"gbdist-worker-{context.rank}",
+                name=f"gbdist-worker-{rank}",
                 daemon=True,
             )
-            self._workers[thread] = worker
+            self._threads.append(thread)
             thread.start()
-        return len(self._ranks)
+        return len(self._workers)
 
     def check(self, ranks: Collection[int]) -> None:
         """A thread cannot be lost without its process."""
 
     def stop(self, error: BaseException | None) -> None:
         if error is not None:
-            for worker in self._workers.values():
+            for worker in self._workers:
                 worker.stop(describe_exception(error))
         end = time.monotonic() + _JOIN_SECONDS
-        for thread in filter(threading.Thread.is_alive, self._workers):
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join(max(0, end - time.monotonic()))

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ import cloudpickle
 
 from gbdist._alerts import redirect_warnings
 from gbdist.data.shard import Shard
-from gbdist.distributed import Communicator, DistributedError, init_process_group_async
+from gbdist.distributed import DistributedError, init_process_group_async
 from gbdist.distributed.gpu_lock import GpuLock
 from gbdist.distributed.network import LOOPBACK, make_token
 from gbdist.distributed.stores import Store
@@ -46,71 +46,58 @@ def new_gpu_lock(timeout: Timeout) -> GpuLock:
     return GpuLock(resolve_timeout("nccl", timeout).total_seconds())
 
 
-def train_locked(
-    params: TrainParams,
-    config: RunConfig,
-    context: WorkerContext,
-    shard: Shard,
-    lock: GpuLock,
-    send: Send | None = None,
-    observers: Sequence[Observer] = (),
-    on_wait: Callable[[], None] = lambda: None,
-) -> Model:
-    """`train_worker`, once no other fit of this process is using the rank's GPU."""
-    device, group = context.device, context.group
-    with nullcontext() if device is None else lock.held([device], group.allgather, on_wait):
-        observers = [*observers, lock.report_progress]
-        return train_worker(params, config, context, shard, send, observers)
-
-
 class Worker:
-    """`run` blocks a thread that has no event loop, and any other thread may `stop` it."""
+    """One rank. An engine calls `run` on a thread with no event loop, and `stop` on any other.
 
-    def __init__(
-        self, params: TrainParams, config: RunConfig, context: WorkerContext, send: Send
-    ) -> None:
+    A rank that is alone, or in the user's own group, needs no engine and only calls `train`.
+    """
+
+    def __init__(self, params: TrainParams, config: RunConfig, context: WorkerContext) -> None:
         self._params = params
         self._config = config
         self._context = context
-        self._send = send
+        self._gpu_lock = new_gpu_lock(config.timeout)
         self._mutex = threading.Lock()
-        self._comm: Communicator | None = None
+        self._comm = context.group.comm
         self._stop_reason: str | None = None
+
+    def train(
+        self, shard: Shard, report: Send | None = None, observers: Sequence[Observer] = ()
+    ) -> Model:
+        """`train_worker`, once no other fit of this process is using the rank's GPU."""
+        device, group, lock = self._context.device, Group(self._comm), self._gpu_lock
+        context = replace(self._context, group=group)
+        observers = [self._check, *observers, lock.report_progress]
+        with nullcontext() if device is None else lock.held([device], group.allgather, self._check):
+            return train_worker(self._params, self._config, context, shard, report, observers)
 
     def run(
         self,
         shard: Shard,
         store: Store,
+        send: Send,
         *,
         needs_sync: bool,
         observers: Sequence[Observer] = (),
         **network: Any,
     ) -> None:
         """Send the rank's warnings and rounds, and then `Finished` or a `Failure`."""
-        config, context = self._config, self._context
+        context, lock = self._context, self._gpu_lock
         try:
-            lock = new_gpu_lock(config.timeout)
             if context.device is not None:
                 network |= {"device": context.device, "needs_sync": needs_sync, "_gpu_lock": lock}
-            with redirect_warnings(self._send):
+            with redirect_warnings(send):
                 if context.world_size > 1:
                     asyncio.run(self._join(store, network))
                 with self._comm or nullcontext():
-                    self._check_stop()
-                    model = train_locked(
-                        self._params,
-                        config,
-                        replace(context, group=Group(self._comm)),
-                        shard,
-                        lock,
-                        self._send if config.max_restarts else None,
-                        [self._check_stop, *observers],
-                        self._check_stop,
+                    self._check()
+                    model = self.train(
+                        shard, send if self._config.max_restarts else None, observers
                     )
         except BaseException as error:
-            self._send(Failure(context.rank, error))
+            send(Failure(context.rank, error))
         else:
-            self._send(Finished(context.rank, None if context.rank else model))
+            send(Finished(context.rank, None if context.rank else model))
 
     def stop(self, reason: str) -> None:
         """End the rank at its next collective or round. The user's code is never interrupted."""
@@ -119,7 +106,7 @@ class Worker:
             if self._comm is not None:
                 self._comm.abort(reason)
 
-    def _check_stop(self, *_: object) -> None:
+    def _check(self, *_: object) -> None:
         if self._stop_reason is not None:
             raise DistributedError(f"The fit was stopped: {self._stop_reason}.")
 
@@ -136,6 +123,6 @@ class Worker:
             )
         )
         while not (await asyncio.wait([joining], timeout=SLICE))[0]:
-            self._check_stop()  # If this raises, asyncio.run cancels `joining` and waits for it.
+            self._check()  # If this raises, asyncio.run cancels `joining` and waits for it.
         with self._mutex:
             self._comm = joining.result()

@@ -96,34 +96,34 @@ METRICS = _by_alias(
 # Where renaming is not enough to get the same model.
 _ADVICE = _for_each_name(
     {
-        "alpha": ("That is XGBoost's alpha. For LightGBM's, use quantile or huber_delta."),
+        "alpha": "That is XGBoost's alpha. For LightGBM's, use quantile or huber_delta.",
         "scale_pos_weight": (
             "For scale_pos_weight=w, give class_weight={0: 1, 1: w}, keyed by your two classes."
         ),
-        "is_unbalance auto_class_weights": ("Give class_weight='balanced'."),
-        "class_weights": ("Give a dict from each class to its weight."),
+        "is_unbalance auto_class_weights": "Give class_weight='balanced'.",
+        "class_weights": "Give a dict from each class to its weight.",
         "num_leaves num_leaf max_leaf_nodes": (
             "Set max_depth=None too, or its default of 6 allows only 64 leaves."
         ),
-        "border_count": ("Add 1, since it counts bins and not borders."),
+        "border_count": "Add 1, since it counts bins and not borders.",
         "xgb_model init_model": (
             "Take the fitted gbdist estimator, set warm_start=True and n_estimators to its old and "
             "new rounds together, and call its fit again. For another library's model, pass its "
             "raw scores as base_margin, to fit and to predict."
         ),
-        "feature_types": ("Give the names or indices of the categorical columns."),
-        "early_stopping": ("Give a number of rounds, with validation_fraction or eval_set."),
+        "feature_types": "Give the names or indices of the categorical columns.",
+        "early_stopping": "Give a number of rounds, with validation_fraction or eval_set.",
         "max_features colsample_bylevel rsm": (
             "Give the share of the features. It is drawn for each node."
         ),
-        "verbosity silent logging_level verbose_eval": ("Give True or False."),
+        "verbosity silent logging_level verbose_eval": "Give True or False.",
         "device_type task_type gpu_id gpu_device_id devices": (
             "Give 'cpu', 'cuda', or a GPU such as 'cuda:1'."
         ),
-        "time_out": ("Give seconds, not minutes."),
-        "save_snapshot snapshot_file": ("Give the path of a folder."),
-        "snapshot_interval": ("Give rounds, not seconds."),
-        "evals valid_sets X_val y_val eval_X eval_y": ("Give a list of (X, y) pairs."),
+        "time_out": "Give seconds, not minutes.",
+        "save_snapshot snapshot_file": "Give the path of a folder.",
+        "snapshot_interval": "Give rounds, not seconds.",
+        "evals valid_sets X_val y_val eval_X eval_y": "Give a list of (X, y) pairs.",
         "group eval_group": (
             "Give each row's query, as in numpy.repeat(numpy.arange(len(group)), group)."
         ),
@@ -146,7 +146,7 @@ _INSTEAD = _for_each_name(
         "bagging_freq subsample_freq": (
             "Leave it out. With subsample below 1, rows are drawn anew in every round."
         ),
-        "enable_categorical": ("Leave it out. Category, text and boolean columns need no setting."),
+        "enable_categorical": "Leave it out. Category, text and boolean columns need no setting.",
         "base_score boost_from_average": (
             "Leave it out. The starting score is estimated from the labels; to choose it, pass raw "
             "scores as base_margin."
@@ -157,8 +157,8 @@ _INSTEAD = _for_each_name(
         "booster boosting boosting_type": (
             "Leave it out if you want gradient-boosted trees, the only kind of model here."
         ),
-        "deterministic": ("Leave it out. Every fit is deterministic."),
-        "importance_type": ("Leave it out, and call importances(kind) on the fitted estimator."),
+        "deterministic": "Leave it out. Every fit is deterministic.",
+        "importance_type": "Leave it out, and call importances(kind) on the fitted estimator.",
         "keep_training_booster force_col_wise force_row_wise validate_parameters": (
             "Leave it out. It doesn't change the model."
         ),
@@ -169,18 +169,15 @@ _INSTEAD = _for_each_name(
         ),
     }
 )
-_HOMES = {
-    **_by_alias(
-        {
-            "an argument of fit": "sample_weight base_margin eval_set sample_weight_eval_set "
-            "base_margin_eval_set comm",
-            "an argument of GBDistRanker.fit": "qid eval_qid",
-            "a parameter of GBDistClassifier": "class_weight",
-            "a parameter of GBDistRegressor": "quantile tweedie_power huber_delta",
-        }
-    )
-}
-
+_HOMES = _by_alias(
+    {
+        "an argument of fit": "sample_weight base_margin eval_set sample_weight_eval_set "
+        "base_margin_eval_set comm",
+        "an argument of GBDistRanker.fit": "qid eval_qid",
+        "a parameter of GBDistClassifier": "class_weight",
+        "a parameter of GBDistRegressor": "quantile tweedie_power huber_delta",
+    }
+)
 
 _SAME_WORD = 0.8  # A likeness below which a name is another parameter, and not a typing error.
 

@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from threading import RLock
 from typing import Any
 
 from gbdist.training.progress import Observer, RoundState, StateSoFar
@@ -17,11 +18,22 @@ def progress_bar(verbose: bool | None, n_rounds: int) -> Iterator[list[Observer]
     if not (verbose or (verbose is None and _on_terminal())):
         yield []
         return
-    bar = _Bar(n_rounds, time.monotonic() + (0 if verbose else _PATIENCE))
-    try:
-        yield [bar]
-    finally:
-        bar.close()
+    not_before = time.monotonic() + (0 if verbose else _PATIENCE)
+    bar = None
+
+    def show(state: RoundState, _: StateSoFar) -> None:
+        nonlocal bar
+        # The last metric of the last eval set is the one that decides early stopping.
+        values = [item for metrics in state.metrics.values() for item in metrics.items()]
+        text = "{}={:.5g}".format(*values[-1]) if values else ""
+        if bar is not None:
+            bar.set_postfix_str(text, refresh=False)
+            bar.update()
+        elif time.monotonic() >= not_before:
+            bar = stack.enter_context(_open(n_rounds, state.iteration + 1, text))
+
+    with ExitStack() as stack:
+        yield [show]
 
 
 def _on_terminal() -> bool:
@@ -31,32 +43,7 @@ def _on_terminal() -> bool:
         return False
 
 
-class _Bar:
-    def __init__(self, n_rounds: int, not_before: float) -> None:
-        self._n_rounds = n_rounds
-        self._not_before = not_before
-        self._bar: Any = None
-
-    def __call__(self, state: RoundState, so_far: StateSoFar) -> None:
-        if time.monotonic() < self._not_before:
-            return
-        # The last metric of the last eval set is the one that decides early stopping.
-        values = [item for metrics in state.metrics.values() for item in metrics.items()]
-        text = "{}={:.5g}".format(*values[-1]) if values else ""
-        if self._bar is None:
-            self._bar = _open(self._n_rounds, state.iteration + 1, text)
-        else:
-            self._bar.set_postfix_str(text, refresh=False)
-            self._bar.update()
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
 def _open(total: int, done: int, text: str) -> Any:
-    from threading import RLock
-
     from tqdm import tqdm
 
     class Quiet(tqdm):

@@ -19,24 +19,24 @@ from gbdist.engines.lazy import is_lazy
 
 def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> da.Array:
     X = in_whole_rows(X)
-    collections = [X, *(None if other is None else _cut_like(X, other) for other in more)]
+    collections = [X, *(_cut_like(X, other) for other in more)]
     # One trial row gives the result's shape and type, and refuses wrong columns at once.
     with warnings.catch_warnings(action="ignore"):
         empty = np.asarray(function(*(_sample_row(each) for each in collections)))[:0]
 
-    blocks = [None if each is None else _blocks(each) for each in collections]
-    count = len(_present(blocks)[0])
-    if any(len(each) != count for each in _present(blocks)):
+    blocks = [_blocks(each) for each in collections]
+    count = len(blocks[0])
+    if any(len(each) != count for each in blocks):
         raise ValueError("X and base_margin must have the same partitions. Repartition one.")
     # The model is a key of its own, so each worker fetches it once for all of its partitions.
     name = f"gbdist-predict-{uuid.uuid4().hex}"
     model = dask.delayed(pickle.loads)(cloudpickle.dumps((function, empty)))
     trailing = (0,) * (empty.ndim - 1)
     layer: dict[Any, Any] = {
-        (name, index, *trailing): (_apply, model.key, *(b and b[index].key for b in blocks))
+        (name, index, *trailing): (_apply, model.key, *(each[index].key for each in blocks))
         for index in range(count)
     }
-    inputs = [model, *(each[0] for each in _present(blocks))]
+    inputs = [model, *(each[0] for each in blocks)]
     rows = X.chunks[0] if isinstance(X, da.Array) else (math.nan,) * count
     chunks = (rows, *((length,) for length in empty.shape[1:]))
     return da.Array(HighLevelGraph.from_collections(name, layer, inputs), name, chunks, meta=empty)
@@ -45,10 +45,6 @@ def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> da.Array:
 def _apply(model: tuple[Callable[..., Any], np.ndarray], X: Any, *more: Any) -> np.ndarray:
     function, empty = model
     return function(X, *more) if X.shape[0] else empty
-
-
-def _present(values: list[Any]) -> list[Any]:
-    return [value for value in values if value is not None]
 
 
 def _blocks(collection: Any) -> list[Any]:
@@ -67,8 +63,6 @@ def _cut_like(X: Any, other: Any) -> Any:
 
 
 def _sample_row(collection: Any) -> Any:
-    if collection is None:
-        return None
     if isinstance(collection, da.Array):
         return np.zeros((1, *collection.shape[1:]), collection.dtype)
     return collection._meta_nonempty.iloc[:1]

@@ -123,13 +123,14 @@ def train(
         error = DistributedError(f"The Dask worker of rank {context.rank} has lost the fit's rows.")
         return [Failure(context.rank, error)]
     messages, token = session.messages, session.spec.token
-    session.worker = Worker(params, config, context, messages.append)
+    session.worker = Worker(params, config, context)
     if session.is_over:
         session.worker.stop(_RELEASED)
     with redirect_warnings(messages.append), features.disabling(session.spec.disabled_features):
         session.worker.run(
             take_over(session.datasets, params.categorical_features),
             session.store or TCPStore(*store, token=token),
+            messages.append,
             needs_sync=NEEDS_SYNC,
             token=token,
             bind_address=session.bind,

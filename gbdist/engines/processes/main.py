@@ -79,5 +79,7 @@ def _run(spec: WorkerSpec, connection: Connection, caught: list[warnings.Warning
         send(Failure(context.rank, error))
         return
     with TCPStore(LOOPBACK, spec.store_port, token=spec.network["token"]) as store:
-        worker = Worker(params, config, context, send)
-        worker.run(shard, store, needs_sync=NEEDS_SYNC, observers=[after_round], **spec.network)
+        worker = Worker(params, config, context)
+        worker.run(
+            shard, store, send, needs_sync=NEEDS_SYNC, observers=[after_round], **spec.network
+        )
