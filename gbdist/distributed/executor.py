@@ -74,8 +74,8 @@ class ExecutorHooks(Protocol):
 
 
 class Executor:
-    def __init__(self, hooks: ExecutorHooks, state: GroupState) -> None:
-        self._hooks = hooks
+    def __init__(self, communicator: ExecutorHooks, state: GroupState) -> None:
+        self.communicator = communicator
         self._state = state
         self._queue: queue.SimpleQueue[tuple[Operation[Any], Future[Any]] | None]
         self._queue = queue.SimpleQueue()
@@ -161,7 +161,7 @@ class Executor:
         state, context = self._state, copy_context()
 
         def run(deadline: Deadline) -> None:
-            context.run(self._hooks._finish, deadline)
+            context.run(self.communicator._finish, deadline)
             with state.lock:
                 state.closed = True
                 self._queue.put(None)
@@ -223,7 +223,7 @@ class Executor:
             pass
         try:
             with self._turn:
-                self._hooks._release()
+                self.communicator._release()
         finally:
             _started.discard(self)
 
@@ -254,14 +254,16 @@ class Executor:
         state = self._state
         try:
             if state.is_open:
-                self._hooks._poll()
+                self.communicator._poll()
         except Exception as error:
             state.fail(state.blame_self(error, state.last_collective))
 
     def _perform(self, operation: Operation[T]) -> T:
         state = self._state
         state.check()
-        deadline = Deadline(operation.timeout or self._hooks.timeout.total_seconds(), state.check)
+        deadline = Deadline(
+            operation.timeout or self.communicator.timeout.total_seconds(), state.check
+        )
         try:
             self._running = operation, deadline
             if operation.counted:
@@ -271,7 +273,9 @@ class Executor:
         except Recoverable as recoverable:
             raise recoverable.error from None
         except Expired:
-            state.fail(self._hooks._explain_timeout(operation.description, deadline.elapsed()))
+            state.fail(
+                self.communicator._explain_timeout(operation.description, deadline.elapsed())
+            )
         except Exception as error:
             state.fail(state.blame_self(error, operation.description))
         except BaseException as error:

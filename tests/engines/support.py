@@ -100,7 +100,9 @@ def communicator_of():
     def describe(state):
         from gbdist.distributed.executor import _started
 
-        (own,) = (each.backend for each in list(_started) if each.backend.rank == state.rank)
+        (own,) = (
+            each.communicator for each in list(_started) if each.communicator.rank == state.rank
+        )
         return own.rank, own.backend, own.device, own.needs_sync
 
     return describe
