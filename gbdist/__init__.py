@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gbdist._alerts import GBDistRuntimeWarning, GBDistUserWarning, GBDistWarning
 
 if TYPE_CHECKING:
+    from gbdist.data.checks import DataWarning
     from gbdist.distributed import DistributedError, DistributedTimeoutError
     from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
     from gbdist.gpu import GpuError, GpuTimeoutError
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "DataWarning",
     "DistributedError",
     "DistributedTimeoutError",
     "GBDistClassifier",
@@ -33,6 +35,7 @@ __all__ = [
 # Each name is imported at its first use: worker processes import this package too, and would
 # otherwise spend a second on scikit-learn.
 _MODULE_OF = {
+    "DataWarning": "gbdist.data.checks",
     "DistributedError": "gbdist.distributed",
     "DistributedTimeoutError": "gbdist.distributed",
     "GBDistClassifier": "gbdist.estimators",

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist._alerts import warn
+from gbdist.data.checks import DataWarning
+from gbdist.data.checks.text import are_numbers, how_to_parse
 from gbdist.data.schema import Level
 
 Rows: TypeAlias = slice | NDArray[np.int64]
@@ -216,11 +218,14 @@ def as_numbers(column: Column, label: str) -> np.ndarray:
 
 
 def _numbers_of_levels(column: Coded, label: str) -> np.ndarray:
-    text = next((level for level in column.used_levels() if isinstance(level, str)), None)
+    used = column.used_levels()
+    text = next((level for level in used if isinstance(level, str)), None)
     if text is not None:
+        advice = "Convert it to numbers or, if it is a feature, name it in categorical_features."
+        if are_numbers(used):
+            advice = how_to_parse(used)
         raise ValueError(
-            f"{label} holds text, such as {text!r}, where numbers are expected. Convert it to "
-            "numbers or, if it is a feature, fit with it in categorical_features."
+            f"{label} holds text, such as {text!r}, where numbers are expected. {advice}"
         )
     values = [np.nan if isinstance(level, str) else level for level in column.levels]
     if any(isinstance(value, int) and abs(value) > 2**53 for value in values):
@@ -244,5 +249,6 @@ def _warn_if_merged(exact: np.ndarray, floats: np.ndarray, label: str) -> None:
     if any(len(np.unique(new)) < len(np.unique(old)) for old, new in pairs):
         warn(
             f"{label} has distinct values that are equal as float64, so the model cannot tell "
-            "them apart. Subtract an offset, or name an identifier in categorical_features."
+            "them apart. Subtract an offset, or name an identifier in categorical_features.",
+            DataWarning,
         )

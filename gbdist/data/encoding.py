@@ -1,4 +1,4 @@
-"""Tables to the one matrix that backends take, under a model's schema."""
+"""Encodes tables as the matrix that backends take, with a schema's codes for categories."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,15 +9,16 @@ from scipy.sparse import coo_array, csr_array, vstack
 
 from gbdist._alerts import warn
 from gbdist.data import scratch
+from gbdist.data.checks.unseen import check_unseen
 from gbdist.data.columns import FLOATS, Coded
 from gbdist.data.device import assemble, value_type
 from gbdist.data.matrix import DeviceMatrix, Matrix
-from gbdist.data.schema import Schema, abridge, column_label
+from gbdist.data.schema import Schema, abridge
 from gbdist.data.table import MAX_ROWS, Table, read_table
 
 
 def to_matrix(X: Any, schema: Schema, owner: str) -> Matrix:
-    """X as the model of the estimator called `owner` must be given it."""
+    """X encoded for prediction. `owner` is the estimator's name, for messages."""
     if (
         type(X) is np.ndarray
         and X.shape[1:] == (schema.n_features,)
@@ -32,6 +33,7 @@ def to_matrix(X: Any, schema: Schema, owner: str) -> Matrix:
         warn(f"X does not have valid feature names, but {owner} was fitted with feature names")
     elif table.names is not None and schema.names is None:
         warn(f"X has feature names, but {owner} was fitted without feature names")
+    check_unseen(table.categories, schema)
     return encode([table], schema)
 
 
@@ -73,8 +75,6 @@ def encode(tables: Sequence[Table], schema: Schema, *, sparse: bool = False) -> 
     The result is sparse if `sparse` is true or any table is. A single matrix with no categories is
     returned as it is; anything else is copied once.
     """
-    for table in tables:
-        _warn_of_other_type(table, schema)
     if any(isinstance(table.data, DeviceMatrix) for table in tables):
         return _encode_on_device(tables, schema)
     if not (sparse or any(isinstance(table.data, csr_array) for table in tables)):
@@ -97,21 +97,6 @@ def _encode_on_device(tables: Sequence[Table], schema: Schema) -> DeviceMatrix:
         for table in tables
     ]
     return assemble(list(zip(matrices, codes, strict=True)), dtype)
-
-
-def _warn_of_other_type(table: Table, schema: Schema) -> None:
-    """Codes passed for text, say, would all be unseen categories."""
-    for index, column in table.categories.items():
-        known = schema.categories[index]
-        if known and column.levels:
-            # Numbers sort before text, so the ends show which of them training saw.
-            trained = {isinstance(level, str) for level in (known[0], known[-1])}
-            if not any(isinstance(level, str) in trained for level in column.levels):
-                warn(
-                    f"{column_label(schema.names, index)} holds values such as "
-                    f"{column.levels[0]!r}, but was trained on values such as {known[0]!r}, so all "
-                    "count as missing. Pass the categories as they were in training."
-                )
 
 
 def _value_type(tables: Sequence[Table], schema: Schema) -> np.dtype:

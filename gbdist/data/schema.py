@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 
+from gbdist.data.checks.spelling import fold
+
 Level = str | bool | int | float
 
 
@@ -14,6 +16,8 @@ class Schema:
     names: tuple[str, ...] | None = None
     # For each categorical feature, its levels; a level's code is its position.
     categories: dict[int, tuple[Level, ...]] = field(default_factory=dict)
+    # The rows that the levels were collected from, if known. It tells whether to expect new levels.
+    n_rows: int | None = field(default=None, compare=False)
 
     @cached_property
     def codes(self) -> dict[int, dict[Level, int]]:
@@ -22,6 +26,16 @@ class Schema:
             column: {level: code for code, level in enumerate(levels)}
             for column, levels in self.categories.items()
         }
+
+    def spellings(self, column: int) -> dict[str, Level]:
+        """A categorical feature's levels by their folded text."""
+        if column not in self._spellings:
+            self._spellings[column] = {fold(level): level for level in self.categories[column]}
+        return self._spellings[column]
+
+    @cached_property
+    def _spellings(self) -> dict[int, dict[str, Level]]:
+        return {}
 
 
 def sort_levels(levels: Iterable[Level]) -> tuple[Level, ...]:

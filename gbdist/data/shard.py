@@ -5,10 +5,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from gbdist.data.checks.alignment import IndexMismatch, compare_indexes
 from gbdist.data.columns import Rows
 from gbdist.data.device import is_on_device, wait_until_written
 from gbdist.data.table import Categorical, read_table
 from gbdist.data.vectors import read_margins, read_vector
+
+# The fields of a `Part` that hold rows, and the user's names for them.
+ARGUMENT_NAMES = {
+    "X": "X",
+    "y": "y",
+    "weights": "sample_weight",
+    "margins": "base_margin",
+    "qid": "qid",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,15 +32,18 @@ class Part:
     qid: Any = None
     # Orders this part among all ranks' parts of its data set. None means rank order.
     position: int | None = None
+    # How the fields' pandas indexes differed. `read` notes this before it drops them.
+    index_mismatches: tuple[IndexMismatch, ...] = ()
 
     def read(self, categorical: Categorical) -> "Part":
-        """The same rows as a `Table` and NumPy arrays of its length. Values are not judged yet."""
+        """The same rows as a `Table` and NumPy arrays. Their values are checked later."""
         if self.y is None:
             raise ValueError("fit requires y to be passed, but the target y is None.")
         if is_on_device(self.X):
             wait_until_written(self.X)
         table = read_table(self.X, categorical)
         n_rows = table.n_rows
+        arguments = {name: getattr(self, field) for field, name in ARGUMENT_NAMES.items()}
         return Part(
             table,
             read_vector(self.y, "y", n_rows),
@@ -38,11 +51,12 @@ class Part:
             None if self.margins is None else read_margins(self.margins, n_rows),
             None if self.qid is None else read_vector(self.qid, "qid", n_rows),
             self.position,
+            self.index_mismatches or compare_indexes(arguments),
         )
 
     def __getitem__(self, rows: Rows) -> "Part":
         """Some rows of a part that has been read."""
-        fields = {name: getattr(self, name) for name in ("X", "y", "weights", "margins", "qid")}
+        fields = {name: getattr(self, name) for name in ARGUMENT_NAMES}
         return replace(self, **{name: v[rows] for name, v in fields.items() if v is not None})
 
 

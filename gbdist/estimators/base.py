@@ -16,6 +16,7 @@ from sklearn.utils import Tags
 from gbdist import engines
 from gbdist.backends import open_backend
 from gbdist.backends.protocol import Backend, Floats
+from gbdist.data.checks.alignment import check_alignment
 from gbdist.data.encoding import to_matrix
 from gbdist.data.matrix import Matrix
 from gbdist.data.shard import Part, Shard
@@ -317,7 +318,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             aligned = () if base_margin is None else (base_margin,)
             return engines.map_rows(partial(self._score, finish), X, *aligned)
         matrix = to_matrix(X, model.schema, type(self).__name__)
-        margins = self._margins(base_margin, matrix)
+        margins = self._margins(base_margin, X, matrix)
         with self._backend(X, matrix) as backend:
             return finish(backend.predict(model.best_forest, matrix, margins))
 
@@ -333,11 +334,12 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
                     scores = backend.predict(forest, matrix, scores)
                     yield finish(scores.copy())
 
-        return stages(self._margins(base_margin, matrix))
+        return stages(self._margins(base_margin, X, matrix))
 
-    def _margins(self, base_margin: Any, matrix: Matrix) -> Floats | None:
+    def _margins(self, base_margin: Any, X: Any, matrix: Matrix) -> Floats | None:
         if base_margin is None:
             return None
+        check_alignment(X=X, base_margin=base_margin)
         margins = read_margins(base_margin, matrix.shape[0])
         return check_margins(margins, self.model_.forest.n_outputs)
 

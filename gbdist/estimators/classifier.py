@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from gbdist.backends.protocol import Floats
+from gbdist.data.checks.alignment import check_alignment
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
 from gbdist.numerics.links import apply_link
@@ -106,6 +107,22 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
             What `decision_function` would give if training had ended there.
         """
         return self._stages(self._raw, X, base_margin)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Compute the accuracy of the predicted classes.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        float
+            The weighted share of the rows whose class is predicted.
+        """
+        check_alignment(X=X, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)
 
     def _predicted(self, scores: Floats) -> np.ndarray:
         codes = (scores[0] > 0).view(np.int8) if len(scores) == 1 else scores.argmax(axis=0)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gbdist.data.checks.alignment import check_alignment
 from gbdist.data.shard import Part
 from gbdist.data.vectors import check_weights, finite_numbers, read_identifiers, read_vector
 from gbdist.distributed import Communicator
@@ -99,6 +100,7 @@ class GBDistRanker(GBDistEstimator):
             From 0 to 1. A query with no relevant row counts as 0.
         """
         scores = np.asarray(self.predict(X))
+        check_alignment(X=X, y=y, sample_weight=sample_weight, qid=qid)
         if qid is None:
             raise ValueError(
                 "score needs each row's query. Pass qid; in a search, enable metadata routing and "

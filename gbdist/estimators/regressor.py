@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_pinball_score
 
+from gbdist.data.checks.alignment import check_alignment
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
 from gbdist.training.params import RegressionParams
@@ -54,6 +55,7 @@ class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
             R², or for several quantiles the mean of their D² scores of the pinball loss.
         """
         model = self._fitted()
+        check_alignment(X=X, y=y, sample_weight=sample_weight)
         if model.forest.n_outputs == 1:
             return super().score(X, y, sample_weight)
         columns = zip(np.asarray(self.predict(X)).T, model.parameters["quantile"], strict=True)

@@ -49,6 +49,8 @@ def to_bytes(model: Model) -> bytes:
         "patience_start": model.patience_start,
         "training_digest": model.training_digest,
     }
+    if model.schema.n_rows is not None:
+        metadata["n_rows"] = model.schema.n_rows
     return MODEL_FORMAT.encode(
         metadata, forest_sections(model.forest), forest_version(model.forest)
     )
@@ -164,7 +166,9 @@ def _read_schema(metadata: dict[str, Any]) -> Schema:
                 categories[feature] = tuple(levels)
             case _:
                 raise ValueError("its categories must be pairs of a feature and its levels")
-    return Schema(n_features, None if names is None else tuple(names), categories)
+    n_rows = metadata.get("n_rows")
+    require(n_rows is None or _is_index(n_rows, 2**63), "its number of rows must be a count")
+    return Schema(n_features, None if names is None else tuple(names), categories, n_rows)
 
 
 def _check_outputs(task: str, link: str, classes: np.ndarray | None, n_outputs: int) -> None:

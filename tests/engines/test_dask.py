@@ -25,6 +25,7 @@ from gbdist import GBDistClassifier, GBDistRanker
 from gbdist.distributed import DistributedError
 from gbdist.engines.dask import internals, partitions
 from gbdist.gpu import GpuError
+from tests.data.checks.fits import data_warnings
 from tests.distributed.support import eventually
 from tests.engines.support import (
     ROUNDS,
@@ -457,3 +458,21 @@ def test_gpu_workers_take_one_device_each_and_use_nccl(gpus, tmp_path):
             assert list(pool.map(fit, range(2))) == [unbroken()] * 2
     names, pids, devices = zip(*log.read(str.split), strict=True)
     assert len(list(itertools.groupby(names))) == len(set(zip(pids, devices, strict=True))) == 2
+
+
+def test_index_labels_in_another_order_are_found_across_partitions(client):
+    X = pd.DataFrame({"x": np.arange(120), "text": [*map(str, np.arange(119) / 2), "?"]})
+    y, model = X["x"] * 2.0, regressor().set_params(n_estimators=1)
+    # No partition of y shares a label with the partition of X that is beside it.
+    moved = pd.concat([y[60:], y[:60]])
+    lazy_X, lazy_y, lazy_moved = (
+        dd.from_pandas(each, npartitions=count, sort=False)
+        for each, count in ((X, 4), (y, 3), (moved, 3))
+    )
+    found = data_warnings(model.fit, lazy_X, lazy_moved)
+    assert len(found) == 2 and "row 0 of X goes with row 60 of y" in found[0]
+    in_memory = regressor().set_params(n_estimators=1)
+    assert found == data_warnings(in_memory.fit, X, moved)
+    assert model.model_.fingerprint() == in_memory.model_.fingerprint()
+    assert not data_warnings(model.fit, lazy_X[["x"]], lazy_y)
+    assert not data_warnings(model.fit, lazy_X[["x"]].reset_index(drop=True), lazy_y)

@@ -22,12 +22,9 @@ from distributed import Client, futures_of
 from gbdist.data import scratch
 from gbdist.data.encoding import encode
 from gbdist.data.schema import Schema
-from gbdist.data.shard import Part, Shard
+from gbdist.data.shard import ARGUMENT_NAMES, Part, Shard
 from gbdist.data.table import Categorical
 from gbdist.engines.lazy import is_lazy
-
-# The fields of a `Part`, and the user's names for them.
-FIELDS = {"X": "X", "y": "y", "weights": "sample_weight", "margins": "base_margin", "qid": "qid"}
 
 Key = Any
 # For the training set and then each eval set, the keys of each field's partitions, in order.
@@ -45,10 +42,13 @@ class Piece:
 
 
 def fields_of(part: Part) -> dict[str, Any]:
-    fields = {field: value for field in FIELDS if (value := getattr(part, field)) is not None}
+    fields = {
+        field: value for field in ARGUMENT_NAMES if (value := getattr(part, field)) is not None
+    }
     for field, value in fields.items():
         if np.isscalar(value) or getattr(value, "shape", None) == ():
-            raise ValueError(f"On Dask, {FIELDS[field]} needs a value for each row; got {value!r}.")
+            name = ARGUMENT_NAMES[field]
+            raise ValueError(f"On Dask, {name} needs a value for each row; got {value!r}.")
     return fields
 
 
@@ -93,9 +93,8 @@ def cut_pieces(layout: Layout, lengths: Mapping[Key, int]) -> list[Piece]:
         for field, ends in bounds.items():
             if ends[-1] != bounds["X"][-1]:
                 where = f"In eval_set[{dataset - 1}]: " if dataset else ""
-                raise ValueError(
-                    f"{where}X has {bounds['X'][-1]} rows, but {FIELDS[field]} has {ends[-1]}."
-                )
+                n_rows, name = bounds["X"][-1], ARGUMENT_NAMES[field]
+                raise ValueError(f"{where}X has {n_rows} rows, but {name} has {ends[-1]}.")
         for start, stop in pairwise(sorted(set().union(*bounds.values()))):
             places = {field: bisect_right(ends, start) - 1 for field, ends in bounds.items()}
             sources = {f: (fields[f][at], start - bounds[f][at]) for f, at in places.items()}
@@ -134,11 +133,11 @@ def make_parts(
     """The parts of the training set, and of each eval set."""
     datasets: list[list[Part]] = [[] for _ in range(n_datasets)]
     for piece in pieces:
-        fields = {
+        fields: dict[str, Any] = {"y": None} | {
             field: _rows(partitions[key], start, piece.n_rows)
             for field, (key, start) in piece.sources.items()
         }
-        datasets[piece.dataset].append(Part(**{"y": None, **fields}, position=piece.position))
+        datasets[piece.dataset].append(Part(**fields, position=piece.position))
     return datasets
 
 
@@ -162,7 +161,7 @@ def _in_scratch(part: Part) -> Part:
     numbers = encode([replace(table, categories={})], Schema(table.n_columns))
     assert isinstance(numbers, np.ndarray)
     # A column may be a view that would keep its whole frame alive.
-    columns = {name: copy.copy(getattr(part, name)) for name in FIELDS if name != "X"}
+    columns = {name: copy.copy(getattr(part, name)) for name in ARGUMENT_NAMES if name != "X"}
     return replace(part, X=replace(table, data=scratch.copy(numbers)), **columns)
 
 

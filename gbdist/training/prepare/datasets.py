@@ -23,7 +23,7 @@ from gbdist.training.metrics.base import check_metrics
 from gbdist.training.objectives import make_objective
 from gbdist.training.objectives.base import Objective
 from gbdist.training.params import TrainParams
-from gbdist.training.prepare import labels
+from gbdist.training.prepare import data_checks, labels
 from gbdist.training.prepare.constraints import Constraints, find_constraints
 from gbdist.training.prepare.holdout import hold_out_queries, hold_out_rows
 from gbdist.training.prepare.labels import CheckedPart
@@ -51,8 +51,9 @@ class TrainingData:
 
 @dataclass(frozen=True)
 class _Traits:
-    """What any part of one data set has, over all ranks."""
+    """One data set's rows on all ranks, and what any of its parts has."""
 
+    n_rows: int
     weighted: bool
     sparse: bool
     has_margins: bool
@@ -71,6 +72,7 @@ def prepare(
         raw = read_shard(raw, params.categorical_features)
         shard = _check_rows(raw, params)
     traits = _agree_on_traits(shard, group)
+    data_checks.check_row_order(raw, group)
     classes = None
     if params.task == "classification":
         label_types = [part.y.dtype for part in raw.train if len(part.y)]
@@ -95,6 +97,9 @@ def prepare(
         objective = make_objective(params, n_classes)
         check_metrics(params, objective)
         shard = shard.map(lambda part: conform(part, schema))
+    if schema.categories:
+        schema = replace(schema, n_rows=max(traits[0].n_rows, schema.n_rows or 0))
+        data_checks.check_categories(shard, schema, params, group)
     train, *evals = (
         _encode(parts, own_traits, schema, classes, objective, group, device)
         for parts, own_traits in zip((shard.train, *shard.evals), traits, strict=True)
@@ -143,6 +148,7 @@ def _agree_on_classes(
     with shared_errors(group):
         _check_output_count(len(classes), "classes")
         shard = shard.map(lambda part: labels.refuse_unknown_classes(part, classes))
+    data_checks.check_classes(shard.train, classes, group)
     if params.class_weight == "balanced":
         shard = replace(shard, train=labels.balance_classes(shard.train, classes, group))
     return shard, classes
@@ -200,7 +206,7 @@ def _combine(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Traits:
             f"X is sparse on rank {ranks('sparse')[0]}, but a dense device array on rank "
             f"{ranks('device')[0]}. Give every shard the same form."
         )
-    return _Traits(*(bool(ranks(fact)) for fact in ("weights", "sparse", "margins")))
+    return _Traits(n_rows, *(bool(ranks(fact)) for fact in ("weights", "sparse", "margins")))
 
 
 def _hold_out(

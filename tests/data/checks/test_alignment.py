@@ -1,0 +1,71 @@
+"""Rows are matched by position, with a warning if their index labels say otherwise."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gbdist import GBDistClassifier, GBDistRanker
+from tests.data.checks.fits import data_warnings, regressor
+
+ROWS = np.arange(60)
+INDEXES = {
+    "range": pd.RangeIndex(60),
+    "text": pd.Index([f"row {row}" for row in ROWS]),
+    "dates": pd.date_range("2024-01-01", periods=60, tz="UTC"),
+    "two levels": pd.MultiIndex.from_arrays([ROWS // 6, ROWS % 6]),
+    "repeated": pd.Index(ROWS // 2),
+    "with gaps": pd.Index([np.nan, *ROWS[1:]]),
+    "mixed": pd.Index(["total", (1, 2), *range(58)]),
+    "categories": pd.CategoricalIndex(ROWS),
+    "intervals": pd.interval_range(0, 60),
+}
+
+
+def rows(index=INDEXES["range"]):
+    return pd.DataFrame({"x": ROWS}, index), pd.Series(ROWS // 20 + 1, index)
+
+
+@pytest.mark.parametrize("kind", INDEXES)
+def test_labels_in_another_order(kind):
+    X, y = rows(INDEXES[kind])
+    model, backwards = regressor(), y.iloc[::-1]
+    assert not data_warnings(model.fit, X, y.copy(deep=True))
+    (message,) = data_warnings(model.fit, X, backwards)
+    assert message.startswith("y has the index labels of X in another order")
+    assert model.model_.fingerprint() == regressor().fit(X, backwards.values).model_.fingerprint()
+
+
+@pytest.mark.parametrize("name", ["y", "sample_weight", "base_margin", "qid"])
+def test_every_argument_of_a_fit_and_of_an_eval_set(name):
+    X, y = rows()
+    given = dict.fromkeys(["y", "sample_weight", "base_margin", "qid"], y) | {name: y[::-1]}
+    evals = {
+        "eval_set": [(X, given["y"])],
+        "sample_weight_eval_set": [given["sample_weight"]],
+        "base_margin_eval_set": [given["base_margin"]],
+        "eval_qid": [given["qid"]],
+    }
+    train, held = data_warnings(GBDistRanker(n_estimators=1).fit, X, **given, **evals)
+    assert f"row 0 of X goes with row 59 of {name}" in train and held == f"In eval_set[0]: {train}"
+
+
+def test_without_a_frame_the_series_are_compared_with_each_other():
+    X, y = rows()
+    (message,) = data_warnings(regressor().fit, X.to_numpy(), y, y[::-1])
+    assert message.startswith("sample_weight has the index labels of y")
+
+
+def test_other_labels_and_equally_shuffled_rows_are_quiet():
+    X, y = rows()
+    order = np.random.default_rng(0).permutation(60)
+    assert not data_warnings(regressor().fit, X.iloc[order], y.iloc[order])
+    assert not data_warnings(regressor().fit, X.iloc[order[:40]], y[:40])
+    assert not data_warnings(regressor().fit, X[20:], y[20:].reset_index(drop=True))
+
+
+def test_scores_and_margins_at_prediction():
+    X, y = rows()
+    for model in (regressor().fit(X, y), GBDistClassifier(n_estimators=1).fit(X, y)):
+        assert data_warnings(model.score, X, y[::-1]) and not data_warnings(model.score, X, y)
+    assert data_warnings(GBDistRanker(n_estimators=1).fit(X, y, qid=y).score, X, y, qid=y[::-1])
+    assert data_warnings(regressor().fit(X, y).predict, X, base_margin=y[::-1])
