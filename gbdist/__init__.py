@@ -3,10 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gbdist._alerts import GBDistRuntimeWarning, GBDistUserWarning, GBDistWarning
+from gbdist._alerts import DataWarning, GBDistRuntimeWarning, GBDistUserWarning, GBDistWarning
 
 if TYPE_CHECKING:
-    from gbdist.data.checks import DataWarning
     from gbdist.distributed import DistributedError, DistributedTimeoutError
     from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
     from gbdist.gpu import GpuError, GpuTimeoutError
@@ -35,7 +34,6 @@ __all__ = [
 # Each name is imported at its first use: worker processes import this package too, and would
 # otherwise spend a second on scikit-learn.
 _MODULE_OF = {
-    "DataWarning": "gbdist.data.checks",
     "DistributedError": "gbdist.distributed",
     "DistributedTimeoutError": "gbdist.distributed",
     "GBDistClassifier": "gbdist.estimators",

@@ -19,6 +19,10 @@ class GBDistUserWarning(GBDistWarning, UserWarning):
     """The data or a parameter probably does not give the model that was meant."""
 
 
+class DataWarning(GBDistUserWarning):
+    """The data is valid, but was probably misread: numbers as text, say, or rows out of order."""
+
+
 class GBDistRuntimeWarning(GBDistWarning, RuntimeWarning):
     """Something is amiss with a worker, a GPU or a checkpoint. The model is not affected."""
 

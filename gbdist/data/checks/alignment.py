@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gbdist._alerts import warn
-from gbdist.data.checks import DataWarning
+from gbdist._alerts import DataWarning, warn
 
 
 class IndexMismatch(NamedTuple):

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gbdist._alerts import warn
-from gbdist.data.checks import DataWarning, unseen
+from gbdist._alerts import DataWarning, warn
+from gbdist.data.checks import unseen
 from gbdist.data.checks.alignment import IndexMismatch, warn_if_reordered
 from gbdist.data.checks.text import FEWEST_IDS, diagnose_classes, diagnose_feature
 from gbdist.data.columns import Coded
@@ -40,8 +40,7 @@ def check_classes(parts: Sequence[CheckedPart], classes: np.ndarray, group: Grou
         return
     local = unseen.count_levels(part.classes for part in parts if part.classes is not None)
     rows = group.allreduce(np.array([local[name] for name in names], np.int64)).tolist()
-    counts = {name: count for name, count in zip(names, rows, strict=True) if count}
-    if group.rank == 0 and (finding := diagnose_classes(counts)):
+    if group.rank == 0 and (finding := diagnose_classes(dict(zip(names, rows, strict=True)))):
         warn(f"y {finding}", DataWarning)
 
 

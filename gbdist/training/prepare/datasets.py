@@ -148,7 +148,8 @@ def _agree_on_classes(
     with shared_errors(group):
         _check_output_count(len(classes), "classes")
         shard = shard.map(lambda part: labels.refuse_unknown_classes(part, classes))
-    data_checks.check_classes(shard.train, classes, group)
+    if params.init_model is None:
+        data_checks.check_classes(shard.train, classes, group)
     if params.class_weight == "balanced":
         shard = replace(shard, train=labels.balance_classes(shard.train, classes, group))
     return shard, classes

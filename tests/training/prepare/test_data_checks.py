@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 from benchmarks import datasets
-from gbdist import GBDistClassifier
-from gbdist._alerts import redirect_warnings
+from gbdist import DataWarning, GBDistClassifier
 from tests.data.checks.fits import data_warnings, frame, regressor
 from tests.ranks import run_ranks, uneven_shards
 
@@ -47,15 +46,15 @@ def test_local_workers(launcher):
 @pytest.mark.parametrize("world_size", [2, 5])
 def test_ranks_with_their_own_shards(world_size):
     def fit(comm):
-        rows, records = uneven_shards(300, world_size)[comm.rank], []
+        rows = uneven_shards(300, world_size)[comm.rank]
         X, y, X_val, y_val = (each.iloc[rows] for each in misread_fit())
-        with redirect_warnings(records.append):
-            model = GBDistClassifier(n_estimators=1, device="cpu")
-            model.fit(X, y, eval_set=[(X_val, y_val)], comm=comm)
-        return [record.message for record in records]
+        model = GBDistClassifier(n_estimators=1, device="cpu")
+        model.fit(X, y, eval_set=[(X_val, y_val)], comm=comm)
 
-    first, *others = run_ranks(fit, world_size)
-    assert first == warnings_of(*misread_fit()) and not any(others)
+    with pytest.warns(DataWarning) as caught:
+        run_ranks(fit, world_size)
+    assert [str(each.message) for each in caught] == warnings_of(*misread_fit())
+    assert {each.filename for each in caught} == {__file__}
 
 
 def test_new_identifiers_in_an_eval_set_and_held_out_rows_are_quiet():
