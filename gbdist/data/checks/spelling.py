@@ -12,6 +12,7 @@ _SAMPLE_SIZE = 64
 _GAPS = {"", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "n/a", "n.a", "nan", "null", "<na>"}
 _GAPS |= {"\\n", "#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "#null!"}
 _TRUE, _FALSE = {"true", "yes", "t", "y", "1"}, {"false", "no", "f", "n", "0"}
+_MARKS = b" \t\n\r\f\v\x1c\x1d\x1e\x1f\"'.-_"  # The ASCII characters that `fold` may drop.
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WORD_JOINER = re.compile(r"(?<=[^\W\d_]{2})[-_](?=[^\W\d_]{2})")
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:\.0*)?")
@@ -48,6 +49,8 @@ def is_case_sensitive(levels: Sequence[object]) -> bool:
 
 def spelling_groups(levels: Sequence[T]) -> list[list[T]]:
     """The levels that share their value with another, grouped by that value."""
+    if len(levels) > _SAMPLE_SIZE and _are_plainly_distinct(levels):
+        return []
     keep_case = is_case_sensitive(levels)
     keys = [fold(level, keep_case=keep_case) for level in levels]
     distinct = set(keys)
@@ -60,6 +63,16 @@ def spelling_groups(levels: Sequence[T]) -> list[list[T]]:
     for key, level in zip(keys, levels, strict=True):
         groups.setdefault(key, []).append(level)
     return [group for key, group in groups.items() if key and len(group) > 1]
+
+
+def _are_plainly_distinct(levels: Sequence[object]) -> bool:
+    """Whether ASCII words differ even without case and marks. It is faster than folding each."""
+    text = "\0".join(map(str, levels))
+    if not text.isascii():
+        return False
+    bare = b"\0" + text.encode().lower().translate(None, _MARKS)
+    # Numbers have more spellings than that.
+    return not re.search(rb"\0\d+(?:\0|$)", bare) and len(set(bare.split(b"\0"))) > len(levels)
 
 
 def sample(items: Sequence[T]) -> Sequence[T]:

@@ -67,9 +67,7 @@ def diagnose_unseen(counts: Mapping[Level, int], schema: Schema, index: int) -> 
         return None
     trained = f"was trained on values such as {quote(known)}"
     effect = f"so {n_unseen:,} of its {n_rows:,} values count as missing"
-    # Numbers sort before text, so the ends show which of them training saw.
-    types = {isinstance(level, str) for level in (known[0], known[-1])}
-    if not any(isinstance(level, str) in types for level in counts):
+    if _is_other_type(counts, known):
         return (
             f"holds values such as {quote(cells)}, but {trained}, so all count as missing. Pass "
             "the categories as they were in training: not their codes, nor numbers for text or "
@@ -82,9 +80,7 @@ def diagnose_unseen(counts: Mapping[Level, int], schema: Schema, index: int) -> 
             f"holds numbers from {min(counts)} to {max(counts)}, which look like category codes, "
             f"but {trained}, {effect}. Pass the values, not their codes."
         )
-    # Folding all known levels must not cost far more than the batch does.
-    if len(known) <= _MOST_LEVELS * n_rows:
-        spellings = schema.spellings(index)
+    if spellings := _known_spellings(schema, index, n_rows):
         respelled = [level for level in cells if fold(level) in spellings]
         least = SUSPICIOUS_SHARE if is_complete else 0.5
         if share(respelled) >= least and (n_rows >= _FEWEST_ROWS or not is_case_sensitive(known)):
@@ -102,6 +98,17 @@ def diagnose_unseen(counts: Mapping[Level, int], schema: Schema, index: int) -> 
     return None
 
 
+def _is_other_type(levels: Iterable[Level], known: Sequence[Level]) -> bool:
+    """Whether one side has only text and the other only numbers."""
+    types = {isinstance(level, str) for level in levels}
+    return not any(isinstance(level, str) in types for level in known)
+
+
+def _known_spellings(schema: Schema, index: int, n_rows: int) -> dict[str, Level]:
+    """Empty if folding all known levels would cost far more than the batch does."""
+    return schema.spellings(index) if len(schema.codes[index]) <= _MOST_LEVELS * n_rows else {}
+
+
 def _are_positions(levels: Sequence[Level], known: Sequence[Level]) -> bool:
     """Whether the levels are positions in `known`, as pandas' ``cat.codes`` are, with -1 for NaN.
 
@@ -110,17 +117,32 @@ def _are_positions(levels: Sequence[Level], known: Sequence[Level]) -> bool:
     """
     if not all(type(level) is int and -1 <= level < len(known) for level in levels):
         return False
-    are_all = len(set(levels) - {-1}) == len(known) > 1 and known[-1] != len(known) - 1
-    return are_all or (not isinstance(known[0], str) and known[0] >= 2 * len(known))
+    are_all = len(set(levels) - {-1}) == len(known) > 1
+    return are_all or all(isinstance(level, str) or level >= 2 * len(known) for level in known)
 
 
 def check_unseen(categories: Mapping[int, Coded], schema: Schema) -> None:
     """Warn if a batch to predict has categories that were probably meant as known ones."""
     findings = {}
     for index, column in categories.items():
-        if count_unseen(column, schema.codes[index]):
+        if _may_be_misread(column, schema, index):
             findings[index] = diagnose_unseen(count_levels([column]), schema, index)
-    warn_of_columns(findings, schema)
+    if findings:
+        warn_of_columns(findings, schema)
+
+
+def _may_be_misread(column: Coded, schema: Schema, index: int) -> bool:
+    """A quick test, which spares a few rows with a new level the whole diagnosis."""
+    codes = schema.codes[index]
+    if len(column) >= _FEWEST_ROWS:
+        return count_unseen(column, codes) > 0
+    if not (unseen := [level for level in column.levels if level not in codes]):
+        return False
+    spellings = _known_spellings(schema, index, len(column))
+    return any(
+        fold(level) in spellings or _is_other_type([level], schema.categories[index])
+        for level in unseen
+    )
 
 
 def warn_of_columns(findings: Mapping[int, str | None], schema: Schema, prefix: str = "") -> None:

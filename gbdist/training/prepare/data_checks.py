@@ -62,8 +62,8 @@ def check_categories(
 def _diagnose_text(
     parts: Sequence[CheckedPart], schema: Schema, params: TrainParams, group: Group
 ) -> dict[int, str | None]:
-    # The cells of each column that came as plain text. Text sorts last among the levels.
-    columns = [j for j, known in schema.categories.items() if known and isinstance(known[-1], str)]
+    columns = [j for j, known in schema.categories.items() if str in map(type, known)]
+    # A column with a category dtype has no cells of plain text, and so is not judged.
     local = [_count_cells(c for c in _pieces(parts, j) if not c.declared) for j in columns]
     n_cells = group.allreduce(np.array([*local, 0], np.int64)).tolist()
     # In a warm start the levels come from earlier rows too, so they can't be set against the cells.

@@ -150,8 +150,9 @@ def test_identifiers_and_free_text(write):
         ("Zu\u0308rich", "Z\xfcrich"),
     ],
 )
-def test_one_value_in_several_spellings(pair):
-    (message,) = fit_warnings(frame(drawn([*pair, "Blue", "Green"])))
+@pytest.mark.parametrize("n_others", [2, 100])
+def test_one_value_in_several_spellings(pair, n_others):
+    (message,) = fit_warnings(frame([*pair, *(f"other {n}" for n in range(n_others))] * 4))
     assert "spells 1 value(s) in several ways" in message
     assert all(ascii(spelling) in message for spelling in pair)
 

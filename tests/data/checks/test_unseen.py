@@ -74,6 +74,13 @@ def test_what_new_rows_explain_is_quiet(levels, repeats, cells):
     assert not data_warnings(fitted(levels, repeats).predict, frame(cells))
 
 
+def test_levels_that_a_warm_start_added_count_as_known():
+    model, X = fitted(COLOURS), frame(pd.Categorical([7, 8] * 20))
+    model.set_params(warm_start=True, n_estimators=2).fit(X, X["x"])
+    assert not data_warnings(model.predict, frame([7, 9]))
+    assert data_warnings(model.predict, frame(["RED"]))
+
+
 def test_a_saved_model_still_knows_that_its_levels_were_identifiers():
     model, X = pickle.loads(pickle.dumps(fitted(SHOPS[:40], 1))), frame(SHOPS[40:])
     assert not data_warnings(model.predict, X)
