@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Any, Self
 
+from gbdist._resources import with_remedy
+
 # An error must fit in one control message. These limit its text, as JSON, and its list of ranks.
 _MAX_MESSAGE = 8000
 _MAX_RANKS = 512
@@ -85,7 +87,7 @@ def disagreement(ours: str, theirs: str, ranks: Iterable[int]) -> DistributedErr
 
 
 def describe_exception(error: BaseException) -> str:
-    text = str(error)
+    text = with_remedy(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

@@ -15,9 +15,12 @@ import selectors
 import socket
 import time
 
+from gbdist._resources import is_out_of_files
 from gbdist.distributed.network import adopt
 
 MAGIC = b"gbdist\x00\x01"  # The last byte is the version of all our wire formats.
+# Seconds for which a listener may be out of descriptors, as others may be about to close.
+_STARVED_SECONDS = 2.0
 _CHALLENGE = 32
 _CLAIM = 8
 _PROOF = 32
@@ -85,16 +88,32 @@ class Handshake:
 
 
 class Acceptor:
-    """Accepts and authenticates clients in the caller's selector, as its sockets' ``data``."""
+    """Accepts and authenticates clients in the caller's selector, as its sockets' ``data``.
+
+    Out of descriptors, it drops a client in mid-handshake if ``clients_retry``, and else raises.
+    """
 
     def __init__(
-        self, listener: socket.socket, secret: bytes, selector: selectors.BaseSelector
+        self,
+        listener: socket.socket,
+        secret: bytes,
+        selector: selectors.BaseSelector,
+        *,
+        clients_retry: bool = True,
     ) -> None:
+        self._clients_retry = clients_retry
         self._listener = listener
         self._secret = secret
         self._selector = selector
         self._pending: dict[object, Handshake] = {}
+        # Since when, and why, no client has been accepted.
+        self._starved: tuple[float, OSError] | None = None
         selector.register(listener, selectors.EVENT_READ, self)
+
+    def check(self) -> None:
+        """Raise if descriptors stay too few to admit a waiting client. Any thread may call this."""
+        if (starved := self._starved) and time.monotonic() - starved[0] > _STARVED_SECONDS:
+            raise starved[1]
 
     def handle(self, sock: object) -> Handshake | None:
         """Serve a readable socket; return its handshake if that has just succeeded."""
@@ -120,10 +139,15 @@ class Acceptor:
             sock, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
             return
-        except OSError:  # Out of descriptors: free one, and do not spin.
+        except OSError as error:  # Out of descriptors: free one, and do not spin.
+            if is_out_of_files(error):
+                if not self._clients_retry:
+                    raise
+                self._starved = self._starved or (time.monotonic(), error)
             self._drop_oldest()
             time.sleep(0.01)
             return
+        self._starved = None
         try:
             self._pending[sock] = Handshake(adopt(sock), self._secret)
         except OSError:

@@ -9,6 +9,7 @@ import socket
 import weakref
 from dataclasses import dataclass, field
 
+from gbdist._resources import is_out_of_files
 from gbdist.distributed.errors import DistributedError
 from gbdist.distributed.timeouts import Deadline, Expired
 
@@ -184,6 +185,8 @@ def dial(host: str, port: int, deadline: Deadline) -> socket.socket:
         try:
             return _connect(family, address, deadline)
         except OSError as error:
+            if is_out_of_files(error):
+                raise
             tried.append(f"{format_address(*address[:2])} ({error.strerror})")
     raise ConnectionError(f"tried {', '.join(tried)}")
 

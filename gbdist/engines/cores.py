@@ -3,18 +3,16 @@
 import functools
 import math
 import os
-import socket
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from gbdist._resources import cgroup_folders, machine_id, process_id, read_text
 from gbdist.training import parameter_checks
 from gbdist.training.group import Group
-
-# No machine gains from more, and a typing error must not exhaust the system's threads.
-MAX_THREADS = 1024
+from gbdist.training.params import MAX_THREADS
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,8 @@ class CpuLimits:
         quota, quota_group = _own_quota()
         first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         limit = int(first) if first.isdecimal() and int(first) else None
-        process = f"{socket.gethostname()}/{os.getpid()}"
-        return cls(_machine(), process, sorted(os.sched_getaffinity(0)), quota, quota_group, limit)
+        cpus = sorted(os.sched_getaffinity(0))
+        return cls(machine_id(), process_id(), cpus, quota, quota_group, limit)
 
     def share(self, ranks: Sequence[Self]) -> int:
         """The cores that this rank gets, which is one of `ranks`."""
@@ -51,7 +49,7 @@ class CpuLimits:
 
 def thread_count(n_jobs: int | None, n_workers: int = 1) -> int:
     """The threads for each of `n_workers` that divide this process's cores among them."""
-    if n_jobs is not None and parameter_checks.n_jobs("n_jobs", n_jobs) > 0:
+    if n_jobs is not None and 0 < parameter_checks.n_jobs("n_jobs", n_jobs) <= MAX_THREADS:
         return apply_n_jobs(n_jobs, 1)
     limits = CpuLimits.here()
     return apply_n_jobs(n_jobs, limits.share([limits] * n_workers))
@@ -65,18 +63,18 @@ def thread_count_in(group: Group, n_jobs: int | None) -> int:
 
 def apply_n_jobs(n_jobs: int | None, cores: int) -> int:
     """As in scikit-learn: a positive `n_jobs` holds, and a negative one counts down from all."""
-    if n_jobs is None:
-        return cores
+    if n_jobs is None or n_jobs > MAX_THREADS:
+        return min(cores, MAX_THREADS)
     return min(int(n_jobs) if n_jobs > 0 else max(1, cores + 1 + int(n_jobs)), MAX_THREADS)
 
 
 def read_quota(proc: Path = Path("/proc/self")) -> tuple[float | None, str | None]:
     """The tightest CPU quota on a process, in cores, and the identity of the cgroup that has it."""
     quotas = []
-    for folder in _cgroup_folders(proc):
+    for folder in cgroup_folders(proc, "cpu"):
         # Version 2 writes "max 100000" for no limit, and version 1 a quota of -1.
-        words = _read(folder / "cpu.max").split() or [
-            _read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+        words = read_text(folder / "cpu.max").split() or [
+            read_text(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
         ]
         if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
             # By inode, since every container sees its own cgroup at the same path.
@@ -84,33 +82,5 @@ def read_quota(proc: Path = Path("/proc/self")) -> tuple[float | None, str | Non
     return min(quotas, default=(None, None))
 
 
-def _cgroup_folders(proc: Path) -> Iterator[Path]:
-    """The folders of a process's CPU cgroup and of all its visible ancestors."""
-    paths = {}
-    for line in _read(proc / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            paths["cgroup" if controllers else "cgroup2"] = Path(path)
-    for line in _read(proc / "mountinfo").splitlines():
-        mount, _, system = (part.split() for part in line.partition(" - "))
-        if system and system[0] in paths:
-            own, root = paths[system[0]], mount[3]
-            inside = own.relative_to(root) if own.is_relative_to(root) else Path()
-            yield from (Path(mount[4]) / part for part in (inside, *inside.parents))
-
-
 # Read once: predicting a single row asks for it too.
 _own_quota = functools.cache(read_quota)
-
-
-@functools.cache
-def _machine() -> str:
-    # Containers on one machine have their own host names, but share its cores and its boot.
-    return _read(Path("/proc/sys/kernel/random/boot_id")).strip() or socket.gethostname()
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

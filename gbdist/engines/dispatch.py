@@ -10,6 +10,7 @@ from gbdist.distributed import Communicator
 from gbdist.distributed.environment import warn_if_one_of_many
 from gbdist.engines.cores import thread_count_in
 from gbdist.engines.lazy import is_lazy
+from gbdist.engines.limits import check_worker_count
 from gbdist.engines.placement import assign_workers, device_in
 from gbdist.engines.processes.engine import ProcessEngine
 from gbdist.engines.supervisor import Supervisor
@@ -39,6 +40,7 @@ def fit(
     warn_if_one_of_many()
     shard = read_shard(shard, params.categorical_features)
     ranks = assign_workers(params, config, shard)
+    check_worker_count(len(ranks), config.launcher)
     if config.launcher == "processes":
         with ProcessEngine.open(params, config, ranks, shard) as processes:
             return Supervisor(processes, config.max_restarts).run()

@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from gbdist._alerts import redirect_warnings
+from gbdist._resources import explaining_shortages
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError, init_process_group_async
 from gbdist.distributed.gpu_lock import GpuLock
@@ -21,6 +22,7 @@ from gbdist.engines.protocol import Finished, Send
 from gbdist.model.model import Model
 from gbdist.training.context import WorkerContext
 from gbdist.training.group import Group
+from gbdist.training.memory import ROWS_REMEDY
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.progress import Observer
 from gbdist.training.worker import train_worker
@@ -86,7 +88,7 @@ class Worker:
         try:
             if context.device is not None:
                 network |= {"device": context.device, "needs_sync": needs_sync, "_gpu_lock": lock}
-            with redirect_warnings(send):
+            with redirect_warnings(send), explaining_shortages("training", ROWS_REMEDY):
                 if context.world_size > 1:
                     asyncio.run(self._join(store, network))
                 with self._comm or nullcontext():

@@ -1,8 +1,9 @@
 """What the three estimators share: their parameters, the fit, and the use of its model."""
 
+import mmap
 import os
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
 from inspect import isawaitable
@@ -14,6 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from gbdist import engines
+from gbdist._resources import CHECKED_BYTES, explaining_shortages, require_memory
 from gbdist.backends import open_backend
 from gbdist.backends.protocol import Backend, Floats
 from gbdist.data.checks.alignment import check_alignment
@@ -31,7 +33,10 @@ from gbdist.model.model import History, Model, Task
 from gbdist.numerics.links import apply_link
 from gbdist.training.agreement import shared_errors, warning_once
 from gbdist.training.group import Group
+from gbdist.training.memory import ROWS_REMEDY
 from gbdist.training.params import CommonParams, RunConfig
+
+_PREDICTING = "predicting", "Pass X in batches of rows, or as a Dask collection."
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -126,7 +131,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
                 "comm must be a communicator from gbdist.distributed.init_process_group; "
                 f"got {type(comm).__name__}."
             )
-        with warning_once(Group(comm)):
+        with warning_once(Group(comm)), explaining_shortages("training", ROWS_REMEDY):
             with shared_errors(Group(comm)):
                 # By field, since the constructor of a user's subclass may take other parameters.
                 given = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -278,8 +283,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         model = self._fitted()
         if engines.is_lazy(X):
             return engines.map_rows(self.apply, X)
-        matrix = to_matrix(X, model.schema, type(self).__name__)
-        with self._backend(X, matrix) as backend:
+        with self._predicting(X, 4 * model.best_forest.n_trees) as (matrix, backend):
             return backend.apply(model.best_forest, matrix)
 
     def shap_values(self, X: Any) -> Any:
@@ -298,8 +302,9 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         model = self._fitted()
         if engines.is_lazy(X):
             return engines.map_rows(self.shap_values, X)
-        matrix = to_matrix(X, model.schema, type(self).__name__)
-        with self._backend(X, matrix) as backend:
+        # Unused columns stay zero, and take no memory if they fill whole pages.
+        row_bytes = model.forest.n_outputs * min(8 * (model.schema.n_features + 1), mmap.PAGESIZE)
+        with self._predicting(X, row_bytes) as (matrix, backend):
             values = backend.shap_values(model.best_forest, matrix)
         return values[:, 0] if model.forest.n_outputs == 1 else values
 
@@ -317,9 +322,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         if engines.is_lazy(X):
             aligned = () if base_margin is None else (base_margin,)
             return engines.map_rows(partial(self._score, finish), X, *aligned)
-        matrix = to_matrix(X, model.schema, type(self).__name__)
-        margins = self._margins(base_margin, X, matrix)
-        with self._backend(X, matrix) as backend:
+        with self._predicting(X, _score_bytes(model)) as (matrix, backend):
+            margins = self._margins(base_margin, X, matrix)
             return finish(backend.predict(model.best_forest, matrix, margins))
 
     def _stages(self, finish: Callable[[Floats], Any], X: Any, base_margin: Any) -> Iterator[Any]:
@@ -327,9 +331,10 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         if engines.is_lazy(X):
             raise TypeError("Staged predictions need X in memory. Pass X.compute().")
         matrix = to_matrix(X, model.schema, type(self).__name__)
+        _require_result_memory(matrix, _score_bytes(model))
 
         def stages(scores: Floats | None) -> Iterator[Any]:
-            with self._backend(X, matrix) as backend:
+            with explaining_shortages(*_PREDICTING), self._backend(X, matrix) as backend:
                 for forest in inspection.stages(model):
                     scores = backend.predict(forest, matrix, scores)
                     yield finish(scores.copy())
@@ -343,7 +348,27 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         margins = read_margins(base_margin, matrix.shape[0])
         return check_margins(margins, self.model_.forest.n_outputs)
 
+    @contextmanager
+    def _predicting(self, X: Any, row_bytes: int) -> Iterator[tuple[Matrix, Backend]]:
+        """`row_bytes` is the least memory that a row's result takes."""
+        with explaining_shortages(*_PREDICTING):
+            matrix = to_matrix(X, self.model_.schema, type(self).__name__)
+            _require_result_memory(matrix, row_bytes)
+            with self._backend(X, matrix) as backend:
+                yield matrix, backend
+
     def _backend(self, X: Any, matrix: Matrix) -> closing[Backend]:
         # One row needs one thread, and counting the cores would take longer than the row.
         n_threads = 1 if matrix.shape[0] == 1 else engines.thread_count(self.n_jobs)
         return closing(open_backend(engines.prediction_device(self.device, X), n_threads))
+
+
+def _score_bytes(model: Model) -> int:
+    """Several outputs are copied once, from their order by output to the result's by row."""
+    return 8 if model.forest.n_outputs == 1 else 16 * model.forest.n_outputs
+
+
+def _require_result_memory(matrix: Matrix, row_bytes: int) -> None:
+    if (needed := matrix.shape[0] * row_bytes) > CHECKED_BYTES:
+        what = f"The results for {matrix.shape[0]:,} rows, at {row_bytes:,} bytes each,"
+        require_memory(needed, what, _PREDICTING[1])

@@ -16,7 +16,13 @@ from gbdist.training.parameter_checks import (
     refuse,
     to_plain,
 )
-from gbdist.training.params import RegressionParams, RunConfig, TrainParams, check_values
+from gbdist.training.params import (
+    MAX_THREADS,
+    RegressionParams,
+    RunConfig,
+    TrainParams,
+    check_values,
+)
 
 
 def make_train_params(task: Task, given: Mapping[str, Any], fitted: Model | None) -> TrainParams:
@@ -44,6 +50,11 @@ def make_run_config(given: Mapping[str, Any]) -> RunConfig:
         raise ParameterError(
             f"device={config.device!r} names {len(gpus)} GPU(s), but n_workers={config.n_workers} "
             "and each worker needs its own. Leave n_workers out, or use device='cuda'."
+        )
+    if (config.n_jobs or 0) > MAX_THREADS:
+        warn(
+            f"n_jobs={config.n_jobs} is above the limit of {MAX_THREADS} threads, so each worker "
+            "takes its share of the cores. Leave n_jobs out for the same effect."
         )
     return config
 

@@ -47,6 +47,17 @@ def exact_sum(values: Floats, group: Reducer) -> Fraction:
     return Fraction(value_of(group.allreduce(carried(exact_limbs(values)))))
 
 
+def exact_sums_by_code(
+    values: Floats, codes: Integers, n_codes: int, group: Reducer
+) -> list[Fraction]:
+    """For each code below `n_codes`, the sum of all ranks' finite values that have it."""
+    # NumPy sorts the narrowest types in linear time.
+    order = np.argsort(codes.astype(np.min_scalar_type(n_codes)), kind="stable")
+    ends = np.cumsum(np.bincount(codes, minlength=n_codes))
+    limbs = np.array([carried(exact_limbs(values[rows])) for rows in np.split(order, ends[:-1])])
+    return [Fraction(value_of(each)) for each in group.allreduce(limbs)]
+
+
 def binary_exponent(number: Fraction) -> int:
     """The e for which a positive number is in [2 ** e, 2 ** (e + 1))."""
     exponent = number.numerator.bit_length() - number.denominator.bit_length()

@@ -7,6 +7,7 @@ from gbdist.backends.records import RUN
 from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
 from gbdist.training.binning.passes import BinningResult
+from gbdist.training.memory import check_histograms
 from gbdist.training.objectives.refit import LEAF_BITS, set_leaf_values
 from gbdist.training.params import TrainParams
 from gbdist.training.precision import PrecisionGuard
@@ -44,6 +45,7 @@ class Booster:
         )
         schedule = plan_schedule(params, binned.data.bins, train.total_rows, group, backend)
         spec = TreeSpec(record, columns, groups, schedule, distributed=group.size > 1)
+        check_histograms(len(binned.data.bins.edges), schedule, data.on_host, group)
         scores = binned.scores
         if scores is None:
             scores = train.start_scores(start.base_score).copy()

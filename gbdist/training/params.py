@@ -25,6 +25,10 @@ from gbdist.training.parameter_checks import (
 )
 from gbdist.training.progress import Callback
 
+MAX_WORKERS = 2**16  # Each listens on a port of its own.
+# No machine gains from more, and a typing error must not exhaust the system's threads.
+MAX_THREADS = 1024
+
 # (labels, raw scores) -> (gradients, hessians); scores are (rows,) or (rows, outputs).
 ObjectiveFunction = Callable[[Any, Any], tuple[Any, Any]]
 # (labels, predictions[, sample_weight]) -> a number, or (name, value, higher_is_better).
@@ -215,7 +219,7 @@ class RunConfig:
     )
     n_workers: int | None = parameter(
         None,
-        Interval(int, 1, optional=True),
+        Interval(int, 1, MAX_WORKERS, optional=True),
         "int: By default one on the CPU, one for each listed GPU, or as many GPUs as the data "
         "keeps busy.",
     )
@@ -227,7 +231,7 @@ class RunConfig:
     n_jobs: int | None = parameter(
         None,
         optional(checks.n_jobs),
-        "int: The threads of each worker; by default its share of the cores.",
+        "int: The threads of each worker, up to 1024; by default its share of the cores.",
     )
     timeout: Timeout = parameter(
         None,

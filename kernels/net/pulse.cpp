@@ -13,6 +13,8 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <stdexcept>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -28,12 +30,16 @@ class Pulse {
     State* state = state_.get();
     state->sockets = std::move(sockets);
     state->beat();
-    state->thread = std::thread([state, interval = std::chrono::duration<double>(seconds)] {
-      std::unique_lock lock(state->mutex);
-      while (!state->wake.wait_for(lock, interval, [state] { return state->stopped; })) {
-        state->beat();
-      }
-    });
+    try {
+      state->thread = std::thread([state, interval = std::chrono::duration<double>(seconds)] {
+        std::unique_lock lock(state->mutex);
+        while (!state->wake.wait_for(lock, interval, [state] { return state->stopped; })) {
+          state->beat();
+        }
+      });
+    } catch (const std::system_error&) {
+      throw std::runtime_error("can't start new thread");  // As Python says it.
+    }
   }
 
   ~Pulse() {

@@ -44,6 +44,9 @@ class StoreServer:
         self._thread.start()
         atexit.register(self.close)
 
+    def check(self) -> None:
+        self._acceptor.check()
+
     def close(self) -> None:
         atexit.unregister(self.close)
         if os.getpid() == self._pid and self._wake_writer.fileno() >= 0:

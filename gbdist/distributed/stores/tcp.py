@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from gbdist.distributed.errors import StoreError, StoreLost
+from gbdist._resources import is_out_of_files, with_remedy
+from gbdist.distributed.errors import DistributedError, StoreError, StoreLost
 from gbdist.distributed.handshake import Handshake, Refused, derive_secret
 from gbdist.distributed.network import LOOPBACK, dial, is_wildcard, listen, resolve_token
 from gbdist.distributed.stores.base import Entries, Session, Store
@@ -119,6 +120,8 @@ class _TcpSession(Session):
                 self._sock.send(goodbye, socket.MSG_NOSIGNAL)
 
     def _request(self, command: Command, entries: Entries, deadline: Deadline) -> Entries:
+        if (server := self._store._server) is not None and command is Command.WATCH:
+            deadline = deadline.guarded(server.check)  # We may be waiting for a client it refuses.
         try:
             sock = self._sock = self._sock or self._connect(deadline)
             self._outbox += encode_frame(command, entries)
@@ -136,6 +139,8 @@ class _TcpSession(Session):
         except Refused as error:
             raise StoreError(f"Cannot join {self._store!r}: {error}.") from None
         except (OSError, ValueError) as error:
+            if is_out_of_files(error):
+                raise DistributedError(f"{self._store!r}: {with_remedy(error)}") from None
             raise StoreLost(
                 f"Lost {self._store!r}: {error}. The process that served it has died or closed it."
             ) from None
@@ -153,6 +158,8 @@ class _TcpSession(Session):
 
     def _connect(self, deadline: Deadline) -> socket.socket:
         store = self._store
+        if store._server is not None:
+            deadline = deadline.guarded(store._server.check)
         problem = "no answer"
         try:
             while not store._closed:
@@ -165,7 +172,8 @@ class _TcpSession(Session):
                 except OSError as error:
                     # A server may be yet to start, or may drop a handshake in a crowd. One
                     # that was there and no longer listens will not come back.
-                    if isinstance(error, Refused) or (sock is None and store._was_reached):
+                    is_gone = sock is None and store._was_reached
+                    if isinstance(error, Refused) or is_gone or is_out_of_files(error):
                         raise
                     problem = str(error)
                 deadline.sleep(min(0.01 + deadline.elapsed() / 10, 0.5))

@@ -10,6 +10,7 @@ import socket
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from gbdist._resources import is_out_of_files
 from gbdist.distributed.errors import DistributedError, name_rank
 from gbdist.distributed.handshake import Acceptor, Handshake
 from gbdist.distributed.network import dial, format_address
@@ -53,7 +54,8 @@ def connect(
     by_claim = {2 * peer.rank + channel: peer for peer in peers for channel in (_DATA, _CONTROL)}
     ready: dict[int, socket.socket] = {}
     selector = on_failure.enter_context(selectors.DefaultSelector())
-    acceptor = on_failure.enter_context(closing(Acceptor(listener, secret, selector)))
+    acceptor = Acceptor(listener, secret, selector, clients_retry=False)
+    on_failure.enter_context(closing(acceptor))
     try:
         for claim, peer in by_claim.items():
             if peer.rank < rank:
@@ -88,7 +90,9 @@ def connect(
     return {p.rank: Link(p, ready[2 * p.rank + _DATA], ready[2 * p.rank + _CONTROL]) for p in peers}
 
 
-def _unreachable(rank: int, peer: Peer, error: OSError) -> DistributedError:
+def _unreachable(rank: int, peer: Peer, error: OSError) -> Exception:
+    if is_out_of_files(error):  # This rank is at fault, and not its peer.
+        return error
     return DistributedError(
         f"{peer} cannot be reached at {format_address(peer.address, peer.port)} from rank {rank}: "
         f"{error}. If it is alive, check its bind_address, advertise_address and port_range.",

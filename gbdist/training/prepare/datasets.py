@@ -19,6 +19,7 @@ from gbdist.data.targets import EncodedRows, Targets
 from gbdist.data.vectors import check_margins
 from gbdist.training.agreement import count_before, shared_errors
 from gbdist.training.group import Group
+from gbdist.training.memory import check_scores
 from gbdist.training.metrics.base import check_metrics
 from gbdist.training.objectives import make_objective
 from gbdist.training.objectives.base import Objective
@@ -47,6 +48,7 @@ class TrainingData:
     weights: Weights
     evals: tuple[EncodedRows, ...]
     group: Group  # The ranks that hold the rows between them.
+    on_host: bool = True  # Whether this rank trains in the host's memory, and not in a GPU's.
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,21 @@ def prepare(
     )
     source = Source.of(train.matrix)
     weights = Weights.of(train.targets, group, significant_hessian(params))
+    eval_targets, on_host = [each.targets for each in evals], device is None
+    check_scores(train.targets, eval_targets, objective.n_outputs, on_host, group)
+    if classes is not None and params.init_model is None:
+        labels.warn_of_rare_classes(train.targets.labels, classes, group)
     return TrainingData(
-        schema, classes, objective, constraints, source, train.targets, weights, tuple(evals), group
+        schema,
+        classes,
+        objective,
+        constraints,
+        source,
+        train.targets,
+        weights,
+        tuple(evals),
+        group,
+        on_host,
     )
 
 
@@ -233,7 +248,11 @@ def _hold_out(
 
 def _check_output_count(count: int, what: str) -> None:
     if count > MAX_OUTPUTS:
-        raise ValueError(f"There are {count:,} {what}, and the limit is {MAX_OUTPUTS:,}.")
+        remedy = "If y holds ids or a quantity, choose another target or use GBDistRegressor."
+        raise ValueError(
+            f"There are {count:,} {what}, and the limit is {MAX_OUTPUTS:,}. "
+            + (remedy if what == "classes" else "Ask for fewer.")
+        )
 
 
 def _encode(

@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gbdist._alerts import warn
 from gbdist.backends.protocol import Floats
 from gbdist.data.columns import Coded, Rows
 from gbdist.data.schema import Level, abridge
 from gbdist.data.shard import Part
 from gbdist.data.table import Table
 from gbdist.data.vectors import check_weights, finite_numbers, read_classes, read_identifiers
-from gbdist.numerics.exact_sums import exact_sum
+from gbdist.numerics.exact_sums import exact_sums_by_code
 from gbdist.training.agreement import pool_levels, shared_errors
 from gbdist.training.group import Group
 from gbdist.training.objectives import check_labels
 from gbdist.training.params import TrainParams
+
+_MANY_RARE_CLASSES = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +105,22 @@ def _check_class_weight(class_weight: object, levels: tuple[Level, ...]) -> None
             )
 
 
+def warn_of_rare_classes(labels: Floats, classes: np.ndarray, group: Group) -> None:
+    """Ids, or a quantity in whole numbers, give many classes of one or two rows."""
+    if len(classes) < _MANY_RARE_CLASSES:
+        return
+    counts = group.allreduce(np.bincount(labels.astype(np.intp), minlength=len(classes)))
+    n_rare = np.count_nonzero(counts <= 2)
+    # Real classes may have a long tail, but numbers with gaps between them are seldom their codes.
+    has_gaps = classes.dtype.kind in "iuf" and int(classes[-1]) - int(classes[0]) >= len(classes)
+    if n_rare >= max(_MANY_RARE_CLASSES, len(classes) / (10 if has_gaps else 3)):
+        warn(
+            f"y has {len(classes):,} classes in {counts.sum():,} rows, and {n_rare:,} of them have "
+            "at most 2 rows. Every round grows a tree for each class. If y is a quantity, use "
+            "GBDistRegressor; if it holds ids, choose another target; or merge the rare classes."
+        )
+
+
 def refuse_unknown_classes(part: CheckedPart, classes: np.ndarray) -> CheckedPart:
     codes = _codes(classes.tolist())
     if part.classes is not None and not codes.keys() >= set(part.classes.levels):
@@ -118,14 +137,14 @@ def balance_classes(
     parts: Sequence[CheckedPart], classes: np.ndarray, group: Group
 ) -> tuple[CheckedPart, ...]:
     """Weight the rows so that every class weighs the same, and all together as much as before."""
-    labels = join([part.labels(classes) for part in parts])
+    codes = [part.labels(classes).astype(np.intp) for part in parts]
     weights = join([part.weights_or_ones() for part in parts])
-    totals = [exact_sum(weights[labels == code], group) for code in range(len(classes))]
+    totals = exact_sums_by_code(weights, join(codes, np.intp), len(classes), group)
     share = sum(totals) / len(classes)
     factors = np.array([float(share / total) if total else 0.0 for total in totals])
     return tuple(
-        replace(p, weights=p.weights_or_ones() * factors[p.labels(classes).astype(np.intp)])
-        for p in parts
+        replace(part, weights=part.weights_or_ones() * factors[own])
+        for part, own in zip(parts, codes, strict=True)
     )
 
 

@@ -3,6 +3,9 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <stdexcept>
+#include <string>
+#include <system_error>
 
 namespace gbdist {
 namespace {
@@ -17,6 +20,10 @@ bool spin_until(Ready ready) {
   }
   return true;
 }
+
+// A thread's first exception allocates the runtime's record for it, and glibc ends the process if
+// that fails. So allocate it before the first exception is the one for a lack of memory.
+void prepare_to_throw() { [[maybe_unused]] volatile int in_flight = std::uncaught_exceptions(); }
 
 }  // namespace
 
@@ -45,6 +52,7 @@ struct ThreadPool::Workers {
   }
 
   void work(int thread) {
+    prepare_to_throw();
     for (u64 seen = 0;;) {
       const auto has_news = [&] { return generation != seen; };
       spin_until(has_news);
@@ -62,9 +70,24 @@ struct ThreadPool::Workers {
   }
 };
 
-ThreadPool::ThreadPool(int n_threads) : n_threads_(larger(n_threads, 1)) {}
+ThreadPool::ThreadPool(int n_threads) : n_threads_(larger(n_threads, 1)) { prepare_to_throw(); }
 
 ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::start() {
+  owner_ = getpid();
+  workers_ = std::make_unique<Workers>();
+  for (int thread = 1; thread < n_threads_; ++thread) {
+    try {
+      workers_->threads.emplace_back(&Workers::work, workers_.get(), thread);
+    } catch (const std::system_error& error) {
+      stop();
+      // Python's own words for this, by which gbdist/_resources.py adds the remedy.
+      throw std::runtime_error("can't start new thread, after " + std::to_string(thread) + " of " +
+                               std::to_string(n_threads_) + " (" + error.what() + ")");
+    }
+  }
+}
 
 void ThreadPool::stop() {
   if (!workers_) return;
@@ -84,13 +107,7 @@ void ThreadPool::stop() {
 
 void ThreadPool::run(i64 n_items, void* context, Call call) {
   if (owner_ != getpid()) stop();
-  if (!workers_) {
-    owner_ = getpid();
-    workers_ = std::make_unique<Workers>();
-    for (int thread = 1; thread < n_threads_; ++thread) {
-      workers_->threads.emplace_back(&Workers::work, workers_.get(), thread);
-    }
-  }
+  if (!workers_) start();
   Workers& workers = *workers_;
   std::unique_lock<std::mutex> lock(workers.mutex);
   workers.n_items = n_items;

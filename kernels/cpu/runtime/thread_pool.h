@@ -53,6 +53,7 @@ class ThreadPool {
   using Call = void (*)(void*, i64, int);
   struct Workers;
 
+  void start();
   void run(i64 n_items, void* context, Call call);
 
   int n_threads_;

@@ -1,0 +1,146 @@
+"""The system's limits on this process, and what to tell a user whose work runs into one."""
+
+import errno
+import functools
+import os
+import resource
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+# Work that needs less memory is not checked beforehand, so small jobs pay nothing for the check.
+CHECKED_BYTES = 2**28
+
+_OUR_LIBRARIES = {"gbdist", "numpy", "scipy", "pandas", "polars", "pyarrow"}
+
+
+class MemoryLimit(NamedTuple):
+    holder: str  # Equal for all processes that share the limit.
+    size: int
+    name: str
+
+
+class MemoryShortage(MemoryError):
+    """A `MemoryError` whose message has the cause and the remedy."""
+
+
+def memory_limits(proc: Path = Path("/proc")) -> list[MemoryLimit]:
+    """The limits that no work can exceed, whatever else runs. Swap counts as memory."""
+    words = read_text(proc / "meminfo").split()
+    ram, swap = (
+        1024 * int(words[words.index(key) + 1]) if key in words else 0
+        for key in ("MemTotal:", "SwapTotal:")
+    )
+    machine = machine_id()
+    limits = [MemoryLimit(machine, ram + swap, "the machine's memory")] if ram else []
+    for folder in cgroup_folders(proc / "self", "memory"):
+        size = read_text(folder / "memory.max") or read_text(folder / "memory.limit_in_bytes")
+        if size.strip().isdecimal():
+            holder = f"{machine}/cgroup/{folder.stat().st_ino}"
+            limits.append(MemoryLimit(holder, int(size) + swap, "the container's or job's limit"))
+    if (size_cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(MemoryLimit(process_id(), size_cap, "the limit of `ulimit -v`"))
+    return limits
+
+
+def describe_excess(needed: int, limit: MemoryLimit) -> str:
+    return f"{needed / 1e9:,.1f} GB, but {limit.name} is {limit.size / 1e9:,.1f} GB"
+
+
+def require_memory(needed: int, what: str, remedy: str) -> None:
+    """Refuse work that can't fit. Linux would grant the memory, and kill the process on its use."""
+    if needed > CHECKED_BYTES:
+        for limit in memory_limits():
+            if needed > limit.size:
+                excess = describe_excess(needed, limit)
+                raise MemoryShortage(f"{what} need at least {excess}. {remedy}")
+
+
+def is_out_of_files(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+def with_remedy(error: BaseException) -> str:
+    """The error's message, and what to do if it means that files or threads have run out."""
+    text, remedy = str(error), ""
+    if is_out_of_files(error):
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        remedy = (
+            f"The process may hold {limit:,} files and sockets. Raise that with `ulimit -n`, or "
+            "use fewer workers"
+        )
+    elif isinstance(error, RuntimeError) and text.startswith("can't start new thread"):
+        remedy = (
+            "Lower n_jobs or n_workers, or raise the limit on threads (`ulimit -u`, a "
+            "container's pids limit) or on the address space for their stacks (`ulimit -v`)"
+        )
+    elif isinstance(error, BlockingIOError) and "subprocess" in _packages_passed(error):
+        remedy = (
+            "No more processes can be started. Lower n_workers, or raise `ulimit -u` or the "
+            "container's pids limit"
+        )
+    return f"{text}. {remedy}." if remedy and "`ulimit" not in text else text
+
+
+@contextmanager
+def explaining_shortages(work: str, remedy: str) -> Iterator[None]:
+    """Say what to do if `work` runs out of files, threads or memory; `remedy` is for the last.
+
+    An error from the user's own code is left as it is. So is one that was raised from another,
+    since it has been explained.
+    """
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        is_ours = _packages_passed(error) <= _OUR_LIBRARIES | sys.stdlib_module_names
+        if isinstance(error, MemoryShortage) or error.__cause__ is not None or not is_ours:
+            raise
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            detail = "" if str(error) in ("", "std::bad_alloc") else f" ({str(error).rstrip('.')})"
+            raise MemoryShortage(f"Out of memory while {work}{detail}. {remedy}") from error
+        if (text := with_remedy(error)) == str(error):
+            raise
+        if isinstance(error, OSError):
+            raise OSError(error.errno, text.partition("] ")[2]) from error
+        raise RuntimeError(text) from error
+
+
+def _packages_passed(error: BaseException) -> set[str]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+
+
+def cgroup_folders(proc: Path, controller: str) -> Iterator[Path]:
+    """The folders of a process's cgroup for one resource, and of all its visible ancestors."""
+    paths = {}
+    for line in read_text(proc / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in read_text(proc / "mountinfo").splitlines():
+        mount, _, system = (part.split() for part in line.partition(" - "))
+        if system and system[0] in paths:
+            own, root = paths[system[0]], mount[3]
+            inside = own.relative_to(root) if own.is_relative_to(root) else Path()
+            yield from (Path(mount[4]) / part for part in (inside, *inside.parents))
+
+
+@functools.cache
+def machine_id() -> str:
+    # Containers on one machine have their own host names, but share its hardware and its boot.
+    return read_text(Path("/proc/sys/kernel/random/boot_id")).strip() or socket.gethostname()
+
+
+def process_id() -> str:
+    return f"{socket.gethostname()}/{os.getpid()}"
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
