@@ -125,6 +125,28 @@ class Forest:
         return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(bool)
 
 
+def category_sets(forest: Forest) -> list[bytes]:
+    """The words of each category split's set. Those that the forest shares are one object."""
+    splits = forest.nodes[forest.nodes["category_count"] > 0]
+    ends = splits["category_start"] + (splits["category_count"] + 31) // 32
+    spans = list(zip(splits["category_start"].tolist(), ends.tolist(), strict=True))
+    words = {span: forest.category_bits[slice(*span)].tobytes() for span in set(spans)}
+    return [words[span] for span in spans]
+
+
+def with_sets(
+    base_score: NDArray[np.float64], nodes: np.ndarray, sizes: NDArray[np.int64], sets: list[bytes]
+) -> Forest:
+    """A forest that owns these nodes. Equal sets are stored once: one may have a million bits."""
+    starts, n_words = {}, 0
+    for words in dict.fromkeys(sets):
+        starts[words] = n_words
+        n_words += len(words) // 4
+    nodes["category_start"][nodes["category_count"] > 0] = [starts[words] for words in sets]
+    bits = np.frombuffer(bytearray().join(starts), np.uint32)
+    return Forest(base_score, nodes, np.concatenate([[0], np.cumsum(sizes)]), bits)
+
+
 def join_cuts(parts: Sequence[tuple[NDArray[np.void], int]]) -> NDArray[np.void]:
     """The statistic cuts of consecutive trees, from each part's cuts and its number of nodes."""
     cuts = np.frombuffer(bytearray().join(own.tobytes() for own, _ in parts), STATISTIC_CUT)

@@ -67,7 +67,7 @@ class Booster:
     def _add_intercept(self) -> list[GrownTree]:
         """A round of trees with one leaf each, so that nothing else need know of an intercept."""
         data, trees = self._data, []
-        intercept = self._objective.intercept(data.targets, data.weights, self._group)
+        intercept = self._objective.intercept(data.targets, data.weights)
         if not np.isfinite(intercept).all():
             raise ValueError(self._objective.overflow_message(0))
         for output, value in enumerate(intercept):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from gbdist.model.forest import Forest
 from gbdist.model.model import History, Link
@@ -41,15 +40,10 @@ class RoundState:
     metrics: dict[str, dict[str, float]]
 
 
-class StateSoFar(Protocol):
-    def __call__(self, since: int = 0) -> BoostingState:
-        """The trees and history of the rounds from `since` on, at a cost that grows with them.
-
-        It uses the group: either every rank calls it in a round, or none does.
-        """
-
-
+# The trees and history of the rounds from a given one on. It uses the group, so in any round either
+# every rank calls it or none does.
+StateSoFar = Callable[[int], BoostingState]
 # Run on every rank after each round; a true result on any rank stops all.
 Callback = Callable[[RoundState], object]
-# Run after each round, the last too, once all ranks have kept it and the callbacks have run.
+# Run after each round, the last too, once all ranks have added it and the callbacks have run.
 Observer = Callable[[RoundState, StateSoFar], None]

@@ -81,7 +81,7 @@ def _has_same_rows(
     if not binned.holds_last_round:
         return False
     return targets.margins is not None or np.array_equal(
-        forest.base_score, data.objective.intercept(targets, data.weights, data.group)
+        forest.base_score, data.objective.intercept(targets, data.weights)
     )
 
 

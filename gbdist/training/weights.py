@@ -42,12 +42,13 @@ class Weights:
     values: Floats | None  # None if every row has weight 1.
     exponent: int
     total: Fraction  # Over all ranks, after scaling.
+    group: Group
 
     @classmethod
     def of(cls, data: Targets, group: Group, significant: float = math.inf) -> Self:
         """Rows matter if their weights add up to more than `significant`."""
         if data.weights is None:
-            return cls(None, 0, Fraction(data.total_rows))
+            return cls(None, 0, Fraction(data.total_rows), group)
         total = exact_sum(data.weights, group)
         wanted = max(0, -binary_exponent(total / data.total_rows))
         most = SUM_BITS - GRADIENT_BITS - 1 - binary_exponent(total)
@@ -57,7 +58,7 @@ class Weights:
         if many and exact_sum(light, group) > significant:
             exponent = most
         values = np.ldexp(data.weights, exponent) if exponent else data.weights
-        return cls(values, exponent, total * Fraction(2) ** exponent)
+        return cls(values, exponent, total * Fraction(2) ** exponent, group)
 
     def of_rows(self, rows: slice) -> Floats | None:
         return None if self.values is None else self.values[rows]
@@ -68,15 +69,14 @@ class Weights:
             return np.int64(1 << GRADIENT_BITS)
         return fixed_point_weights(self.values[rows])
 
-    def fixed_point_terms(
-        self, values: RowValues, n_rows: int, group: Group, *, may_widen: bool
-    ) -> RowValues:
+    def fixed_point_terms(self, values: RowValues, n_rows: int, *, may_widen: bool) -> RowValues:
         """The rows' weighted values as whole numbers, on a scale that all ranks share.
 
         Values are rounded to 24 bits of the largest, and then weighted. If that would turn a
         quarter of the rows or of their weight to 0, and `may_widen`, they are weighted first and
         rounded on the finest scale at which their sum fits 64 bits.
         """
+        group = self.group
         peak = max((np.abs(values(rows)).max() for rows in chunks(n_rows)), default=0.0)
         shift = GRADIENT_BITS - math.frexp(group.allreduce(np.array([peak]), "max")[0])[1]
 
@@ -86,23 +86,23 @@ class Weights:
         def weighted(terms: Floats, rows: slice) -> Floats:
             return terms if self.values is None else terms * self.values[rows]
 
-        if not (may_widen and self._many_round_to_zero(scaled, n_rows, group)):
+        if not (may_widen and self._many_round_to_zero(scaled, n_rows)):
             return lambda rows: np.rint(weighted(np.rint(scaled(rows)), rows))
         everything = slice(0, n_rows)
         total = exact_sum(np.abs(weighted(scaled(everything), everything)), group)
         spare = SUM_BITS - 2 - binary_exponent(total) if total else 0
         return lambda rows: np.rint(np.ldexp(weighted(scaled(rows), rows), spare))
 
-    def _many_round_to_zero(self, values: RowValues, n_rows: int, group: Group) -> bool:
+    def _many_round_to_zero(self, values: RowValues, n_rows: int) -> bool:
         sums = np.zeros(3, np.int64)
         for rows in chunks(n_rows):
             sizes = np.abs(values(rows))
             lost = (sizes > 0) & (sizes <= 0.5)
             weight = np.sum(lost * self.fixed_point(rows)) if lost.any() else 0
             sums += np.array([len(lost), np.count_nonzero(lost), weight])
-        total_rows, lost_rows, lost_weight = group.allreduce(sums).tolist()
+        total_rows, lost_rows, lost_weight = self.group.allreduce(sums).tolist()
         return 4 * lost_rows >= total_rows or 4 * lost_weight >= self.total * 2**GRADIENT_BITS
 
-    def mean(self, values: Floats, group: Group) -> float:
+    def mean(self, values: Floats) -> float:
         """The weighted mean of one value for each row of each rank."""
-        return weighted_mean(values, self.values, self.total, group)
+        return weighted_mean(values, self.values, self.total, self.group)

@@ -44,7 +44,7 @@ def test_weights_of_any_scale_keep_their_bits_and_cannot_overflow_a_sum(scale):
     weights = weights_of(scale * np.arange(1.0, 11))
     assert weights.values.mean() >= 1
     assert weights.total == sum(map(Fraction, weights.values)) < 2 ** (62 - 24)
-    assert weights.mean(np.full(10, 1e308), Group()) == pytest.approx(1e308)
+    assert weights.mean(np.full(10, 1e308)) == pytest.approx(1e308)
 
 
 def test_ordinary_weights_are_not_copied():

@@ -35,13 +35,13 @@ def bin_rows(
     with_digest: bool = False,
 ) -> BinningResult:
     """Consume `data.source`, and score its rows under the trees that the fit starts from."""
-    group, levels = data.group, encoded_levels(data.schema)
+    levels = encoded_levels(data.schema)
     feature_bins, codes = _first_pass(params, data, levels, backend)
     # Only these depend on the labels. Their columns follow the features'.
-    statistics, extra_bins = encode_features(codes, levels, data, params.random_state, group)
+    statistics, extra_bins = encode_features(codes, levels, data, params.random_state)
     columns = Columns(feature_bins, data.schema, statistics)
     replay = Replay(start.forest, columns, data.targets, backend) if start else None
-    digest = RowDigest(data.targets, group, backend) if with_digest else None
+    digest = RowDigest(data.targets, data.group, backend) if with_digest else None
 
     def last_pass() -> Iterator[Batch]:
         for rows, matrix in data.source.consume():

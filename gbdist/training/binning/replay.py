@@ -10,10 +10,9 @@ from scipy.sparse import csr_array, hstack, issparse
 from gbdist.backends.protocol import Backend, Batch, BinnedData, Bins
 from gbdist.data.matrix import MatrixSize, split_rows
 from gbdist.data.targets import Targets
-from gbdist.model.forest import Forest
+from gbdist.model.forest import Forest, category_sets, with_sets
 from gbdist.numerics import Floats, Integers
 from gbdist.training.binning.columns import Columns
-from gbdist.training.tree.forest_builder import category_sets, with_sets
 
 _JOINED_CELLS = 1 << 22
 

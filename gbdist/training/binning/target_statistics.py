@@ -16,23 +16,20 @@ from numpy.typing import NDArray
 
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import MAX_CATEGORY_BINS, LossKind
-from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.numerics.exact_sums import chunks, value_of
 from gbdist.numerics.links import apply_link
 from gbdist.training.binning.cells import Cells
-from gbdist.training.group import Group
-from gbdist.training.objectives.base import Objective
-from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
+from gbdist.training.objectives.refit import LeafRefitter
 from gbdist.training.prepare.datasets import TrainingData
-from gbdist.training.weights import RowValues, Weights
+from gbdist.training.weights import RowValues
 
 Bytes = NDArray[np.uint8]
 
 _BY_SIZE, _BY_WIDTH = 128, 128  # The bins of a statistic; see `_edges`.
 _MIN_BUCKETS, _MAX_BUCKETS, _MAX_CELLS = 8, 64, 1 << 21
-_ROBUST_TAIL = 0.01
+_ROBUST_RANGE = (0.01, 0.99)  # The quantiles at which a robust loss's residuals are clipped.
 # A level is settled when fitting its own labels could add at most this share to its rows' loss.
 _SETTLED_LEAK, _SETTLED_ROWS = 0.002, 8
 # A level is well known when it has this many rows, and this many times the prior's weight.
@@ -52,11 +49,7 @@ class Statistic:
 
 
 def encode_features(
-    codes: dict[int, np.ndarray],
-    levels: dict[int, int],
-    data: TrainingData,
-    seed: int,
-    group: Group,
+    codes: dict[int, np.ndarray], levels: dict[int, int], data: TrainingData, seed: int
 ) -> tuple[list[Statistic], Bytes | None]:
     """The statistics of the features in `levels`, and the local rows' (statistics, rows) bins.
 
@@ -64,7 +57,7 @@ def encode_features(
     """
     if not levels:
         return [], None
-    encoder = _TargetEncoder(data, max(levels.values()), seed, group)
+    encoder = _TargetEncoder(data, max(levels.values()), seed)
     statistics, bins = [], []
     for feature, n_levels in levels.items():
         for statistic, row_bins in encoder.statistics(feature, codes.pop(feature), n_levels):
@@ -77,20 +70,20 @@ def encode_features(
 class _TargetEncoder:
     """Makes the statistics of one training set's features. All ranks must use it alike."""
 
-    def __init__(self, data: TrainingData, most_levels: int, seed: int, group: Group) -> None:
+    def __init__(self, data: TrainingData, most_levels: int, seed: int) -> None:
         train = data.targets
-        self._group = group
+        self._group = data.group
         self.n_buckets = min(max(_MAX_CELLS // most_levels, _MIN_BUCKETS), _MAX_BUCKETS)
         self.buckets = np.empty(train.n_rows, np.uint8)
         key = key_for(seed, Purpose.TARGET_STATISTICS)
         for rows in chunks(train.n_rows):
             bits = draw(key, train.global_rows(rows.start, rows.stop))
             self.buckets[rows] = bits % np.uint64(self.n_buckets)
-        residuals, exposure = _residuals_and_exposure(train, data.weights, data.objective, group)
+        residuals, exposure = _residuals_and_exposure(data)
         # A class's residual is tiny only where the margins already have it right.
         may_widen = data.objective.task != "classification"
         self._exposure, *self._residuals = (
-            data.weights.fixed_point_terms(values, train.n_rows, group, may_widen=may_widen)
+            data.weights.fixed_point_terms(values, train.n_rows, may_widen=may_widen)
             for values in (exposure, *residuals)
         )
 
@@ -136,10 +129,9 @@ def _look_up(bins: np.ndarray, keys: np.ndarray) -> Bytes:
     return found
 
 
-def _residuals_and_exposure(
-    train: Targets, weights: Weights, objective: Objective, group: Group
-) -> tuple[list[RowValues], RowValues]:
+def _residuals_and_exposure(data: TrainingData) -> tuple[list[RowValues], RowValues]:
     """Each row's label less what was expected, for each class, and how much the row counts."""
+    train, weights, objective = data.targets, data.weights, data.objective
     labels, link = train.labels, objective.link
     expected = np.broadcast_to(0.0, (objective.n_outputs, len(labels)))
     # Margins of a supplied loss need not be on the labels' scale.
@@ -147,7 +139,7 @@ def _residuals_and_exposure(
         expected = apply_link(link, train.margins)
     elif link in ("identity", "sorted"):
         # From the median, so that the labels' offset takes none of the fixed-point bits.
-        expected = np.broadcast_to(_quantile(labels, 0.5, weights, group), expected.shape)
+        expected = np.broadcast_to(LeafRefitter(0.5).value_of(labels, weights), expected.shape)
 
     def exposure(rows: slice) -> Floats:
         by_margins = link == "exp" and train.margins is not None
@@ -162,12 +154,8 @@ def _residuals_and_exposure(
         return [lambda rows: labels[rows] - expected[0, rows]], exposure
     # A loss that ignores outliers must not meet them here.
     residuals = labels - expected[objective.n_outputs // 2]
-    low, high = (_quantile(residuals, q, weights, group) for q in (_ROBUST_TAIL, 1 - _ROBUST_TAIL))
+    low, high = (LeafRefitter(q).value_of(residuals, weights) for q in _ROBUST_RANGE)
     return [lambda rows: np.clip(residuals[rows], low, high)], exposure
-
-
-def _quantile(values: Floats, share: float, weights: Weights, group: Group) -> float:
-    return LeafRefitter(share).value_of_labels(LabelResiduals(values, weights), group)
 
 
 class _OrderedMeans:

@@ -59,12 +59,12 @@ class Objective:
                 "Remove those rows, or shift the labels."
             )
 
-    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
         """The best constant raw score of each output, over all ranks' rows.
 
         If the rows have margins, it is the best constant to add to those.
         """
-        return np.array([weights.mean(targets.residuals(), group)])
+        return np.array([weights.mean(targets.residuals())])
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend

@@ -8,7 +8,6 @@ from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import log
 from gbdist.numerics.exact_sums import chunks
 from gbdist.numerics.links import apply_link
-from gbdist.training.group import Group
 from gbdist.training.objectives.base import LEAST_MEAN, Objective
 from gbdist.training.params import TrainParams
 from gbdist.training.weights import Weights
@@ -34,15 +33,15 @@ class LogLoss(Objective):
         self.parameter = factor = n_classes / (n_classes - 1)
         self.bounds, self.child_weight = (1.0, factor / 4), factor / 2
 
-    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
-        wanted = self._scores_of(self._class_shares(targets.labels, weights, group))
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
+        wanted = self._scores_of(self._class_shares(targets.labels, weights))
         if targets.margins is None:
             return wanted
         # Iterative proportional fitting: shift the scores until the mean prediction is right.
         intercept = np.zeros(self.n_outputs)
         for _ in range(_MAX_INTERCEPT_STEPS):
             predicted = apply_link(self.link, targets.margins + intercept[:, None])
-            means = [weights.mean(each, group) for each in predicted]
+            means = [weights.mean(each) for each in predicted]
             shares = means if self.link == "softmax" else [1 - means[0], means[0]]
             step = wanted - self._scores_of(np.array(shares))
             intercept += step
@@ -50,11 +49,11 @@ class LogLoss(Objective):
                 break
         return intercept
 
-    def _class_shares(self, labels: Floats, weights: Weights, group: Group) -> Floats:
+    def _class_shares(self, labels: Floats, weights: Weights) -> Floats:
         totals = np.zeros(max(self.n_outputs, 2), np.int64)
         for rows in chunks(len(labels)):
             np.add.at(totals, labels[rows].astype(np.intp), weights.fixed_point(rows))
-        group.allreduce(totals)
+        weights.group.allreduce(totals)
         return totals / totals.sum()
 
     def _scores_of(self, shares: Floats) -> Floats:

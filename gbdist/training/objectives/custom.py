@@ -29,10 +29,10 @@ class CustomObjective(Objective):
         self.task, self.link = usual.task, usual.link
         self.n_outputs, self.default_metric = usual.n_outputs, usual.default_metric
 
-    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
         if self.task != "regression":
-            return self._usual.intercept(targets, weights, group)
-        return np.array([_stationary_point(self._function, targets, weights, group)])
+            return self._usual.intercept(targets, weights)
+        return np.array([_stationary_point(self._function, targets, weights)])
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
@@ -120,9 +120,7 @@ def _call(function: ObjectiveFunction, labels: Floats, scores: Floats) -> tuple[
     return gradients, hessians
 
 
-def _stationary_point(
-    function: ObjectiveFunction, targets: Targets, weights: Weights, group: Group
-) -> float:
+def _stationary_point(function: ObjectiveFunction, targets: Targets, weights: Weights) -> float:
     """The constant at which the mean gradient is 0, by Newton's method with step halving.
 
     The function's link is unknown, so the mean label could be absurd as a raw score.
@@ -132,7 +130,7 @@ def _stationary_point(
     def derivatives_at(score: float) -> tuple[float, float]:
         with np.errstate(all="ignore"):  # A trial may overshoot, and is then rejected.
             gradients, hessians = _call(function, targets.labels, margins + score)
-        return weights.mean(gradients[0], group), weights.mean(hessians[0], group)
+        return weights.mean(gradients[0]), weights.mean(hessians[0])
 
     score, shrinkage = 0.0, 1.0
     gradient, hessian = derivatives_at(score)

@@ -20,7 +20,7 @@ class LambdaRank(Objective):
     default_metric = "ndcg"
     allows_negative_labels = False
 
-    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
         return np.zeros(1)  # A constant changes no order.
 
     def gradient_source(

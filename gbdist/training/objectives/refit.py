@@ -33,8 +33,8 @@ class Residuals(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class LabelResiduals:
-    """The labels, as the residuals of a single node."""
+class _OneLeaf:
+    """Any values, as the residuals of a single node."""
 
     values: Floats
     weights: Weights
@@ -82,8 +82,10 @@ class LeafRefitter:
         """
         return np.abs(values) < (self.huber_delta or 0.0) * 2.0**-12
 
-    def value_of_labels(self, labels: LabelResiduals, group: Group) -> float:
-        return float(self.leaf_values(labels, np.ones(1, bool), 64, False, group)[0])
+    def value_of(self, values: Floats, weights: Weights) -> float:
+        """The constant that suits one value for each row of each rank, at full precision."""
+        one_leaf = _OneLeaf(values, weights)
+        return float(self.leaf_values(one_leaf, np.ones(1, bool), 64, False, weights.group)[0])
 
     def _select(
         self, residuals: Residuals, leaves: NDArray[np.bool_], bits: int, upper: bool, group: Group

@@ -8,9 +8,8 @@ from gbdist.backends.protocol import Floats
 from gbdist.backends.records import LossKind
 from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import exp, log
-from gbdist.training.group import Group
 from gbdist.training.objectives.base import LEAST_MEAN, Objective
-from gbdist.training.objectives.refit import LabelResiduals, LeafRefitter
+from gbdist.training.objectives.refit import LeafRefitter
 from gbdist.training.params import TrainParams
 from gbdist.training.weights import Weights
 
@@ -24,12 +23,9 @@ class SquaredError(Objective):
 class _Refitted(Objective):
     """A loss with no useful hessian. It starts from the value that one leaf of all rows gets."""
 
-    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
-        values = [
-            refitter.value_of_labels(LabelResiduals(targets.residuals(output), weights), group)
-            for output, refitter in enumerate(self.refitters)
-        ]
-        return np.array(values)
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
+        refitters = enumerate(self.refitters)
+        return np.array([each.value_of(targets.residuals(k), weights) for k, each in refitters])
 
 
 class AbsoluteError(_Refitted):
@@ -69,12 +65,12 @@ class _LogLink(Objective):
     max_step = 1.0
     allows_negative_labels = False
 
-    def intercept(self, targets: Targets, weights: Weights, group: Group) -> Floats:
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
         labels, margins = targets.labels, targets.margins
         if margins is None:
-            return log(np.array([weights.mean(labels, group) or LEAST_MEAN]))
-        observed = weights.mean(labels * exp((1 - self.power) * margins[0]), group)
-        expected = weights.mean(exp((2 - self.power) * margins[0]), group)
+            return log(np.array([weights.mean(labels) or LEAST_MEAN]))
+        observed = weights.mean(labels * exp((1 - self.power) * margins[0]))
+        expected = weights.mean(exp((2 - self.power) * margins[0]))
         return log(np.array([observed / expected if observed and expected else LEAST_MEAN]))
 
 

@@ -26,7 +26,7 @@ from gbdist.training.objectives.base import Objective
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare import data_checks, labels
 from gbdist.training.prepare.constraints import Constraints, find_constraints
-from gbdist.training.prepare.holdout import hold_out_queries, hold_out_rows
+from gbdist.training.prepare.holdout import hold_out
 from gbdist.training.prepare.labels import CheckedPart
 from gbdist.training.prepare.schema import conform, extend_schema, find_schema
 from gbdist.training.weights import Weights, significant_hessian
@@ -84,7 +84,7 @@ def prepare(
         )
     del raw
     if params.validation_fraction is not None:
-        shard = _hold_out(shard, params, params.validation_fraction, classes, group)
+        shard = hold_out(shard.train, classes, params, group)
         traits *= 2
     if params.init_model is None:
         schema = find_schema([part.X for part in shard.train], group)
@@ -223,27 +223,6 @@ def _combine(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Traits:
             f"{ranks('device')[0]}. Give every shard the same form."
         )
     return _Traits(n_rows, *(bool(ranks(fact)) for fact in ("weights", "sparse", "margins")))
-
-
-def _hold_out(
-    shard: Shard[CheckedPart],
-    params: TrainParams,
-    fraction: float,
-    classes: np.ndarray | None,
-    group: Group,
-) -> Shard[CheckedPart]:
-    if params.task == "ranking":
-        train, held = hold_out_queries(shard.train, fraction, params.random_state, group)
-    else:
-        train, held = hold_out_rows(shard.train, classes, fraction, params.random_state, group)
-    any_held = group.any(bool(held))
-    with shared_errors(group):
-        if not any_held:
-            raise ValueError(
-                f"validation_fraction={fraction} of so little data is less than one "
-                f"{'query' if params.task == 'ranking' else 'row'}. Raise it, or pass eval_set."
-            )
-    return Shard(train, (held,))
 
 
 def _check_output_count(count: int, what: str) -> None:

@@ -5,28 +5,45 @@ blocks of 1 / fraction. One drawn member of each whole block is held out, so eve
 share, rounded down, and keeps a row to train on.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
+from gbdist.data.shard import Shard
+from gbdist.numerics import Integers
 from gbdist.numerics.draws import Purpose, draw, key_for
-from gbdist.training.agreement import count_before
+from gbdist.training.agreement import count_before, shared_errors
 from gbdist.training.group import Group
+from gbdist.training.params import TrainParams
 from gbdist.training.prepare.labels import CheckedPart, number_queries
 
-Integers = NDArray[np.int64]
 Parts = tuple[CheckedPart, ...]
+Mask = NDArray[np.bool_]
 
 
-def hold_out_rows(
-    parts: Sequence[CheckedPart],
-    classes: np.ndarray | None,
-    fraction: float,
-    seed: int,
-    group: Group,
-) -> tuple[Parts, Parts]:
-    """The parts to train on and those to validate on."""
+def hold_out(
+    parts: Parts, classes: np.ndarray | None, params: TrainParams, group: Group
+) -> Shard[CheckedPart]:
+    """Divide the training parts into those to train on and one eval set."""
+    if params.task == "ranking":
+        unit, masks = "query", _held_queries(parts, params, group)
+    else:
+        unit, masks = "row", _held_rows(parts, classes, params, group)
+    pairs = list(zip(parts, masks, strict=True))
+    train = tuple(part[np.flatnonzero(~mask)] for part, mask in pairs if not mask.all())
+    held = tuple(part[np.flatnonzero(mask)] for part, mask in pairs if mask.any())
+    any_held = group.any(bool(held))
+    with shared_errors(group):
+        if not any_held:
+            raise ValueError(
+                f"validation_fraction={params.validation_fraction} of so little data is less than "
+                f"one {unit}. Raise it, or pass eval_set."
+            )
+    return Shard(train, (held,))
+
+
+def _held_rows(
+    parts: Parts, classes: np.ndarray | None, params: TrainParams, group: Group
+) -> list[Mask]:
     n_strata = 1 if classes is None else len(classes)
     strata = [
         np.zeros(len(p), np.int64) if classes is None else p.labels(classes).astype(np.int64)
@@ -40,22 +57,21 @@ def hold_out_rows(
         order = np.argsort(stratum, kind="stable")
         ordinals = np.empty_like(order)
         ordinals[order] = np.arange(len(order)) + np.repeat(earlier - local.cumsum() + local, local)
-        masks.append(_is_held(ordinals, stratum, totals, fraction, seed))
-    return _divide(parts, masks)
+        masks.append(_is_held(ordinals, stratum, totals, params))
+    return masks
 
 
-def hold_out_queries(
-    parts: Sequence[CheckedPart], fraction: float, seed: int, group: Group
-) -> tuple[Parts, Parts]:
+def _held_queries(parts: Parts, params: TrainParams, group: Group) -> list[Mask]:
     numbers, n_queries = number_queries(parts, group)
     queries = np.arange(n_queries)
-    is_held = _is_held(queries, np.zeros_like(queries), np.array([n_queries]), fraction, seed)
-    return _divide(parts, [is_held[each] for each in numbers])
+    is_held = _is_held(queries, np.zeros_like(queries), np.array([n_queries]), params)
+    return [is_held[each] for each in numbers]
 
 
-def _is_held(
-    ordinals: Integers, strata: Integers, totals: Integers, fraction: float, seed: int
-) -> NDArray[np.bool_]:
+def _is_held(ordinals: Integers, strata: Integers, totals: Integers, params: TrainParams) -> Mask:
+    fraction, seed = params.validation_fraction, params.random_state
+    assert fraction is not None
+
     def start_of(blocks: np.ndarray) -> np.ndarray:
         return np.ceil(blocks / fraction)
 
@@ -66,11 +82,3 @@ def _is_held(
     bits = draw(key_for(seed, Purpose.VALIDATION), blocks.astype(np.int64) * len(totals) + strata)
     chosen = start + np.floor((bits >> np.uint64(11)) * 2.0**-53 * (stop - start))
     return (ordinals == chosen) & (stop <= totals[strata])
-
-
-def _divide(
-    parts: Sequence[CheckedPart], masks: Sequence[NDArray[np.bool_]]
-) -> tuple[Parts, Parts]:
-    pairs = list(zip(parts, masks, strict=True))
-    kept = tuple(part[np.flatnonzero(~mask)] for part, mask in pairs if not mask.all())
-    return kept, tuple(part[np.flatnonzero(mask)] for part, mask in pairs if mask.any())

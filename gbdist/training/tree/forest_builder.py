@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gbdist.backends.protocol import Floats, GrownTree, Integers
-from gbdist.model.forest import NODE, Forest, join_cuts
+from gbdist.backends.protocol import GrownTree, Integers
+from gbdist.model.forest import NODE, Forest, category_sets, join_cuts, with_sets
 from gbdist.training.binning.columns import Columns
 from gbdist.training.group import Group
 
@@ -19,26 +19,6 @@ class _TreeBatch:
     sizes: Integers
     sets: list[bytes]  # Of the category splits, in order.
     statistic_cuts: np.ndarray
-
-
-def category_sets(forest: Forest) -> list[bytes]:
-    """The words of each category split's set. Those that the forest shares are one object."""
-    splits = forest.nodes[forest.nodes["category_count"] > 0]
-    ends = splits["category_start"] + (splits["category_count"] + 31) // 32
-    spans = list(zip(splits["category_start"].tolist(), ends.tolist(), strict=True))
-    words = {span: forest.category_bits[slice(*span)].tobytes() for span in set(spans)}
-    return [words[span] for span in spans]
-
-
-def with_sets(base_score: Floats, nodes: np.ndarray, sizes: Integers, sets: list[bytes]) -> Forest:
-    """A forest that owns these nodes. Equal sets are stored once: one may have a million bits."""
-    starts, n_words = {}, 0
-    for words in dict.fromkeys(sets):
-        starts[words] = n_words
-        n_words += len(words) // 4
-    nodes["category_start"][nodes["category_count"] > 0] = [starts[words] for words in sets]
-    bits = np.frombuffer(bytearray().join(starts), np.uint32)
-    return Forest(base_score, nodes, np.concatenate([[0], np.cumsum(sizes)]), bits)
 
 
 class ForestBuilder:

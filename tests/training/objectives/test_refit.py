@@ -82,5 +82,5 @@ def test_a_tree_with_no_sampled_row_adds_nothing():
 
 @pytest.mark.parametrize("labels", [[-0.0, 0.0, 0.0], [-3.0, -2.5, 7.0], [-1e-320, 5e-324, 1e308]])
 def test_a_median_is_found_to_the_bit(labels):
-    rows = refit.LabelResiduals(np.array(labels), refit.Weights(None, 0, 3))
-    assert refit.LeafRefitter(0.5).value_of_labels(rows, Group()) == labels[1]
+    weights = refit.Weights(None, 0, 3, Group())
+    assert refit.LeafRefitter(0.5).value_of(np.array(labels), weights) == labels[1]
