@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gbdist._alerts import DataWarning, GBDistRuntimeWarning, GBDistUserWarning, GBDistWarning
+from gbdist._warnings import DataWarning, GBDistRuntimeWarning, GBDistUserWarning, GBDistWarning
 
 if TYPE_CHECKING:
     from gbdist.distributed import DistributedError, DistributedTimeoutError

@@ -50,7 +50,7 @@ def imported_names(path, *, annotations=True):
 def test_imports_point_down(part):
     files = list((ROOT / "gbdist" / part).rglob("*.py"))
     assert files
-    above = PARTS - BELOW[part] - {part, "_alerts", "_resources", "numerics"}
+    above = PARTS - BELOW[part] - {part, "_warnings", "_resources", "numerics"}
     forbidden = (*(f"gbdist.{name}." for name in above), "gbdist.GBDist", "tests.", "benchmarks.")
     assert not [
         f"{path.relative_to(ROOT)} imports {name}"

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist._alerts import DataWarning, warn
+from gbdist._warnings import DataWarning, warn
 from gbdist.data.checks.text import are_numbers, how_to_parse
 from gbdist.data.schema import Level
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import coo_array, csr_array, vstack
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.data import scratch
 from gbdist.data.checks.unseen import check_unseen
 from gbdist.data.columns import FLOATS, Coded

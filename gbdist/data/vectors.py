@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.data.columns import Coded, as_categories, as_numbers, read_column
 from gbdist.data.device import download, is_on_device
 from gbdist.data.frames import open_series

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.distributed.environment import JobInfo, read_job, warn_if_alone_in_group
 from gbdist.distributed.network import (
     LOOPBACK,

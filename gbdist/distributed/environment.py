@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.distributed.network import LOOPBACK
 
 INDEPENDENT = "GBDIST_INDEPENDENT_RANKS"

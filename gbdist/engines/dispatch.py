@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.data.shard import Shard, read_shard
 from gbdist.distributed import Communicator
 from gbdist.distributed.environment import warn_if_one_of_many

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from gbdist._alerts import WarningRecord
+from gbdist._warnings import WarningRecord
 from gbdist.engines.failures import Failure, WorkerLost
 from gbdist.model.model import Model
 from gbdist.training.checkpoint.file import Checkpoint

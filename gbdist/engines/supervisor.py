@@ -5,7 +5,7 @@ import queue
 import time
 from contextlib import suppress
 
-from gbdist._alerts import GBDistRuntimeWarning, WarningRecord, WarningSink, at_callers_line
+from gbdist._warnings import GBDistRuntimeWarning, WarningRecord, WarningSink, at_callers_line
 from gbdist.distributed import DistributedError
 from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.failures import Failure, WorkerLost

@@ -9,8 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from gbdist._alerts import redirect_warnings
 from gbdist._resources import explaining_shortages
+from gbdist._warnings import redirect_warnings
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError, init_process_group_async
 from gbdist.distributed.gpu_lock import GpuLock

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.estimators import aliases
 from gbdist.model.model import Model, Task
 from gbdist.training.objectives import objective_names

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gbdist import engines
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.training.params import RunConfig
 
 _DEFAULTS = {

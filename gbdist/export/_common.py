@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.data.schema import abridge
 from gbdist.model.forest import NODE, Forest
 from gbdist.model.model import Model

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.data.schema import Level
 from gbdist.export._common import (
     codes_against_missing,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist._alerts import WarningRecord, at_callers_line, redirect_warnings
+from gbdist._warnings import WarningRecord, at_callers_line, redirect_warnings
 from gbdist.data.columns import Coded
 from gbdist.data.schema import Level, sort_levels
 from gbdist.distributed.errors import DistributedError, describe_exception

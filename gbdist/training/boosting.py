@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.backends.protocol import Backend
 from gbdist.model.forest import Forest
 from gbdist.training.binning.passes import BinningResult

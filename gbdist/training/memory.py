@@ -7,7 +7,6 @@ fit that could succeed is refused. A GPU refuses an allocation at once, and need
 from collections import Counter
 from collections.abc import Sequence
 
-from gbdist._alerts import GBDistRuntimeWarning, warn
 from gbdist._resources import (
     CHECKED_BYTES,
     MemoryLimit,
@@ -15,6 +14,7 @@ from gbdist._resources import (
     describe_excess,
     memory_limits,
 )
+from gbdist._warnings import GBDistRuntimeWarning, warn
 from gbdist.backends.protocol import Schedule
 from gbdist.data.targets import Targets
 from gbdist.training.agreement import shared_errors

@@ -16,7 +16,7 @@ from typing import Self
 
 import numpy as np
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.backends.protocol import Floats, Trainer
 from gbdist.backends.records import GRADIENT_BITS, PRECISION_CHECK, WIDENING, record
 from gbdist.data.targets import Targets

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from gbdist._alerts import WarningRecord, redirect_warnings, warn
+from gbdist._warnings import WarningRecord, redirect_warnings, warn
 from gbdist.engines.failures import Failure
 
 

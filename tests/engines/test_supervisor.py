@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from gbdist._alerts import WarningRecord
+from gbdist._warnings import WarningRecord
 from gbdist.distributed import DistributedError
 from gbdist.engines.failures import Failure, WorkerLost
 from gbdist.engines.protocol import Finished

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gbdist._alerts import DataWarning, warn
+from gbdist._warnings import DataWarning, warn
 
 
 class IndexMismatch(NamedTuple):

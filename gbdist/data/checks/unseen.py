@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from gbdist._alerts import DataWarning, warn
+from gbdist._warnings import DataWarning, warn
 from gbdist.data.checks.spelling import (
     fold,
     is_case_sensitive,

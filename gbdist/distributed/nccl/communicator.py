@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from gbdist import gpu
-from gbdist._alerts import GBDistRuntimeWarning, warn
+from gbdist._warnings import GBDistRuntimeWarning, warn
 from gbdist.distributed.buffers import dtype_name
 from gbdist.distributed.communicator import Communicator
 from gbdist.distributed.config import GroupConfig, resolve_config

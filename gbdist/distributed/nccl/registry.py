@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 
-from gbdist._alerts import GBDistRuntimeWarning, warn
+from gbdist._warnings import GBDistRuntimeWarning, warn
 from gbdist.distributed.state import GroupState
 
 ADVICE = (

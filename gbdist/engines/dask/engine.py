@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from dask.core import flatten
 from distributed import Client
 
-from gbdist._alerts import WarningRecord
+from gbdist._warnings import WarningRecord
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError
 from gbdist.distributed.network import make_token

@@ -16,7 +16,7 @@ from distributed import Status, get_worker, secede
 from distributed.comm import get_address_host
 
 from gbdist import gpu
-from gbdist._alerts import redirect_warnings
+from gbdist._warnings import redirect_warnings
 from gbdist.data.shard import Part
 from gbdist.distributed import DistributedError, MemoryStore, TCPStore
 from gbdist.distributed.config import resolve_config

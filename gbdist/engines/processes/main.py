@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from gbdist._alerts import WarningRecord
+from gbdist._warnings import WarningRecord
 from gbdist.data.shard import cut_shard
 from gbdist.distributed import TCPStore
 from gbdist.distributed.network import LOOPBACK

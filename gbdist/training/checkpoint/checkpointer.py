@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from gbdist._alerts import GBDistRuntimeWarning, warn
+from gbdist._warnings import GBDistRuntimeWarning, warn
 from gbdist.backends.protocol import Backend, BinnedData
 from gbdist.model.forest import Forest
 from gbdist.training.agreement import shared_errors

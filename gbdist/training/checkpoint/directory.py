@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gbdist._alerts import GBDistRuntimeWarning, warn
+from gbdist._warnings import GBDistRuntimeWarning, warn
 from gbdist.model.container import NewerFormatError, sync_folder, write_atomically
 from gbdist.training.checkpoint import file
 from gbdist.training.checkpoint.file import Checkpoint

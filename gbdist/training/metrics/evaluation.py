@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.backends.protocol import Backend, Floats
 from gbdist.model.forest import Forest
 from gbdist.model.model import History

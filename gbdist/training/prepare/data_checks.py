@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gbdist._alerts import DataWarning, warn
+from gbdist._warnings import DataWarning, warn
 from gbdist.data.checks import unseen
 from gbdist.data.checks.alignment import IndexMismatch, warn_if_reordered
 from gbdist.data.checks.text import FEWEST_IDS, diagnose_classes, diagnose_feature

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.data.device import moved_to
 from gbdist.data.encoding import encode
 from gbdist.data.matrix import DeviceMatrix

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.backends.protocol import Floats
 from gbdist.data.columns import Coded, Rows
 from gbdist.data.schema import Level, abridge

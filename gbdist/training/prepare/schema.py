@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gbdist._alerts import warn
+from gbdist._warnings import warn
 from gbdist.data.encoding import check_columns
 from gbdist.data.schema import Level, Schema, abridge, column_label
 from gbdist.data.table import Table
