@@ -57,12 +57,10 @@ def _enclosing_tickets() -> tuple[tuple[int, ...], ...]:
 
 def is_locked(device: int) -> bool:
     """Whether a fit holds this GPU, other than one whose callback is running this code."""
-    enclosing = _enclosing.get()
+    enclosing, now = _enclosing.get(), time.monotonic()
     with _mutex:
-        return any(
-            lock._is_held and device in lock._devices and not lock._encloses(enclosing)
-            for lock in _locks
-        )
+        held = (lock for lock in _locks if lock._is_held and now <= lock._expires_at)
+        return any(device in lock._devices and not lock._encloses(enclosing) for lock in held)
 
 
 class GpuLock:
@@ -80,6 +78,7 @@ class GpuLock:
         self._tickets: tuple[tuple[int, ...], ...] = ()  # The enclosing fits', and then its own.
         self._devices: frozenset[int] = frozenset()
         self._is_held: bool = False
+        self._is_torn_down = False
         self._progress_at = time.monotonic()
         self._expires_at = math.inf
 
@@ -131,6 +130,24 @@ class GpuLock:
         with _mutex:
             self._is_held = False
             _locks.discard(self)
+            self._release_ranks_if_torn_down()
+
+    def release_after_teardown(self) -> None:
+        """Release together with the group's other ranks in this process, or in a few seconds.
+
+        NCCL frees all their communicators, on all their GPUs, in the last one's destroy or abort.
+        """
+        with _mutex:
+            self._is_torn_down = True
+            self._expires_at = min(self._expires_at, time.monotonic() + _TEARDOWN_SECONDS)
+            self._release_ranks_if_torn_down()
+
+    def _release_ranks_if_torn_down(self) -> None:
+        ranks = [lock for lock in _locks if lock._is_held and lock._tickets == self._tickets]
+        if all(lock._is_torn_down for lock in ranks):
+            for lock in ranks:
+                lock._is_held = False
+                _locks.discard(lock)
 
     def _wait(
         self,

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -161,6 +161,29 @@ def test_a_failed_fit_keeps_a_gpu_until_nccl_has_let_go_of_it(emulator):
         fit("cuda:1", timeout=0.2)
     nccl.heal()
     assert fit(BOTH) == fit("cpu")
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("point", ["finalize", "abort"])
+def test_a_gpu_stays_locked_while_the_last_rank_of_its_process_tears_down(
+    emulator, monkeypatch, point
+):
+    """NCCL frees the communicators of all of a process's ranks in the last one's call."""
+
+    def callback(state):
+        if point == "abort":
+            raise ZeroDivisionError
+
+    monkeypatch.setattr(gpu_lock, "_TEARDOWN_SECONDS", 120)
+    nccl.inject(point, device=1, delay=nccl.FOREVER)
+    try:
+        with suppress(ZeroDivisionError):
+            fit(BOTH, callback)
+        eventually(lambda: "gbdist-rank-0" not in [each.name for each in threading.enumerate()])
+        assert gpu_lock.is_locked(0)
+    finally:
+        nccl.heal()
+    eventually(lambda: not gpu_lock.is_locked(0))
 
 
 @pytest.mark.gpus(2)

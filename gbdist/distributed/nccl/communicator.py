@@ -465,7 +465,7 @@ class NcclDeviceCommunicator(Communicator):
             elif self._nccl_comm is not None:
                 self._nccl_comm.destroy(Deadline(self.timeout.total_seconds()))
         finally:
-            self._gpu_lock.release()
+            self._gpu_lock.release_after_teardown()
         del collectives  # Kept until here, since its stream holds the memory that NCCL was using.
 
 
