@@ -102,6 +102,8 @@ def sanitize(stage: Stage, tool: str) -> None:
     options += ["--report-api-errors", "no"]
     # Python's imports can outlast the default wait for the first CUDA call.
     options += ["--launch-timeout", "0"]
+    if tool == "memcheck":  # Or an overrun could land in the next allocation, and pass.
+        options += ["--padding", "256"]
     workout = [sys.executable, "-m", "tests.gpu.workout"]
     workout += [] if is_rehearsal() else ["--thorough"]
     command, outcome, status = [find_sanitizer(), *options, *workout], stage.outcome, None

@@ -207,7 +207,10 @@ def test_ctrl_c_while_a_thread_waits_for_a_peer_to_join(monkeypatch):
         regressor(n_workers=2).fit(*data())
 
 
-@both
+# NCCL reads the variable once, so real ranks on threads would leave later tests in blocking mode.
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("threads", marks=pytest.mark.emulator), "processes"]
+)
 @pytest.mark.gpus(2)
 def test_a_warning_from_a_communicators_own_thread_reaches_the_caller(gpus, launcher, monkeypatch):
     monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")

@@ -54,7 +54,10 @@ def main(thorough=False):
     scenarios = BRIEF + (mixtures(len(OBJECTIVES)) + WIDE_RANGE if thorough else [])
     steps = [partial(train_and_predict, scenario) for scenario in scenarios]
     # Early, since a sanitizer may run out of time.
-    steps[1:1] = [train_on_a_device_array, use_the_communicators_kernels]
+    steps.insert(1, train_on_a_device_array)
+    # After every training kernel has run: NCCL's initialization loads all of its own kernels, and a
+    # sanitizer may spend its whole time on them.
+    steps.insert(len(BRIEF) + 1, use_the_communicators_kernels)
     for number, step in enumerate(steps, 1):
         step()
         print(f"finished {number} of {len(steps)}", flush=True)
