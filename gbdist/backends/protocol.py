@@ -291,6 +291,7 @@ class Evaluator(Protocol):
 
 
 class Backend(Protocol):
+    on_host: bool  # Whether it trains in the host's memory, and not in a GPU's.
     n_threads: int  # For work on the host.
 
     @property

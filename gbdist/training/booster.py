@@ -45,7 +45,7 @@ class Booster:
         )
         schedule = plan_schedule(params, binned.data.bins, train.total_rows, group, backend)
         spec = TreeSpec(record, columns, groups, schedule, distributed=group.size > 1)
-        check_histograms(len(binned.data.bins.edges), schedule, data.on_host, group)
+        check_histograms(len(binned.data.bins.edges), schedule, backend.on_host, group)
         scores = binned.scores
         if scores is None:
             scores = train.start_scores(start.base_score).copy()

@@ -11,7 +11,7 @@ from gbdist.model.forest import Forest
 from gbdist.training.binning.passes import BinningResult
 from gbdist.training.booster import Booster
 from gbdist.training.diagnosis import find_fault
-from gbdist.training.metrics.evaluation import Evaluation
+from gbdist.training.evaluation import Evaluation
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState, Callback, Observer, RoundState

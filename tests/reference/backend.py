@@ -230,6 +230,7 @@ class ReferenceEvaluator:
 
 
 class ReferenceBackend:
+    on_host = True
     n_threads = 1
     histogram_budget = 2**40
     trainer = ReferenceTrainer

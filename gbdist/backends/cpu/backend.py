@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 
 class CpuBackend:
+    on_host = True
+
     def __init__(self, n_threads: int, comm: "Communicator | None" = None) -> None:
         self.n_threads = max(n_threads, 1)
         self.pool = native.ThreadPool(self.n_threads)

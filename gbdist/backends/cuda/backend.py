@@ -45,6 +45,8 @@ class CudaBackend:
     """Runs on the communicator's stream, whose launches honour `needs_sync` and whose waits end
     when the group fails; with no NCCL communicator, on a stream of its own."""
 
+    on_host = False
+
     def __init__(
         self,
         device: int,

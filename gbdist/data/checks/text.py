@@ -81,7 +81,7 @@ def diagnose_feature(levels: Sequence[Level], n_cells: int | None) -> str | None
 
 
 def diagnose_classes(counts: Mapping[Level, int]) -> str | None:
-    """`counts` has the number of rows of each class."""
+    """`counts` has the number of rows of each class, in the classes' order."""
     classes, n_rows = list(counts), sum(counts.values())
     cells = [cell for cell in sample(classes) if isinstance(cell, str)]
     is_quantity = are_numbers(cells) and not _mostly([c for c in cells if c.isdigit()], cells)
@@ -90,10 +90,16 @@ def diagnose_classes(counts: Mapping[Level, int]) -> str | None:
             f"holds numbers as text, such as {quote(cells)}, so each of the {len(classes):,} is a "
             "class. To predict a quantity, convert them to numbers and use GBDistRegressor."
         )
-    if len(classes) >= FEWEST_IDS and len(classes) > _MOST * n_rows:
+    n_rare = sum(count <= 2 for count in counts.values())
+    # Real classes may have a long tail, but numbers with gaps between them are seldom their codes.
+    has_gaps = not cells and float(classes[-1]) - float(classes[0]) >= len(classes)
+    has_many_rare = n_rare >= max(FEWEST_IDS, len(classes) / (10 if has_gaps else 3))
+    if has_many_rare or (len(classes) >= FEWEST_IDS and len(classes) > _MOST * n_rows):
         return (
-            f"has {len(classes):,} classes in {n_rows:,} rows, such as {quote(classes)}. Check "
-            "that it is the right column. To predict a quantity, use GBDistRegressor."
+            f"has {len(classes):,} classes in {n_rows:,} rows, such as {quote(classes)}, and "
+            f"{n_rare:,} of them have at most 2 rows. Every round grows a tree for each class. If "
+            "y is a quantity, use GBDistRegressor; if it holds ids, choose another target; or "
+            "merge the rare classes."
         )
     if not cells:
         return None

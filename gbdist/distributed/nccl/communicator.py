@@ -25,12 +25,13 @@ from gbdist.distributed.nccl.collectives import DeviceCollectives, is_native
 from gbdist.distributed.nccl.library import NcclLibrary
 from gbdist.distributed.nccl.nccl_comm import NcclComm
 from gbdist.distributed.nccl.stream import GroupStream
+from gbdist.distributed.nccl.user_kernels import plan_launch, release
 from gbdist.distributed.rendezvous import Record, Rendezvous
 from gbdist.distributed.state import INITIALIZATION
 from gbdist.distributed.tcp.channel import TcpChannel
 from gbdist.distributed.timeouts import Deadline, Expired, Timeout
 from gbdist.gpu import features
-from gbdist.gpu.stream import Dimensions, kernel_arguments
+from gbdist.gpu.stream import Dimensions
 
 T = TypeVar("T")
 
@@ -119,8 +120,8 @@ class NcclDeviceCommunicator(Communicator):
         shared_mem : int, default=0
             Bytes of dynamic shared memory.
         """
-        operation, borrowed_args = self._plan_launch(kernel, grid, block, args, shared_mem)
-        _release(borrowed_args, self._executor.call(operation))
+        operation, borrowed_args = plan_launch(self.stream, kernel, grid, block, args, shared_mem)
+        release(borrowed_args, self._executor.call(operation))
 
     async def launch_async(
         self,
@@ -131,8 +132,8 @@ class NcclDeviceCommunicator(Communicator):
         shared_mem: int = 0,
     ) -> None:
         """Like `launch`, without blocking the event loop."""
-        operation, borrowed_args = self._plan_launch(kernel, grid, block, args, shared_mem)
-        _release(borrowed_args, await self._executor.call_async(operation))
+        operation, borrowed_args = plan_launch(self.stream, kernel, grid, block, args, shared_mem)
+        release(borrowed_args, await self._executor.call_async(operation))
 
     def synchronize(self) -> None:
         """Wait, within the timeout, for all that was launched. This is not a collective."""
@@ -376,42 +377,6 @@ class NcclDeviceCommunicator(Communicator):
 
         return Operation(call, run, inline=is_plain and stream.nccl_comm.nonblocking)
 
-    def _plan_launch(
-        self, kernel: Any, grid: Dimensions, block: Dimensions, args: Sequence[Any], shared: int
-    ) -> tuple[Operation[gpu.Event], list[gpu.BorrowedArray]]:
-        stream = self.stream
-        loaded = arguments.as_kernel(stream.device, kernel)
-        grid = arguments.check_dimensions(grid, "grid")
-        block = arguments.check_dimensions(block, "block")
-        borrowed_args = {
-            index: arguments.borrow(stream.device, arg)
-            for index, arg in enumerate(args)
-            if gpu.is_device_array(arg)
-        }
-        values = [
-            borrowed_args[index].array if index in borrowed_args else arg
-            for index, arg in enumerate(args)
-        ]
-        kernel_arguments(values)
-
-        def steps() -> gpu.Event:
-            for borrowed in borrowed_args.values():
-                if borrowed.ready is not None:
-                    stream.after(borrowed.ready)
-            stream.launch(loaded, grid, block, values, shared)
-            if any(borrowed.needs_host_wait for borrowed in borrowed_args.values()):
-                stream.synchronize()
-            return stream.record()
-
-        # CuPy loads a kernel at its first launch, which can block, so that is left to the executor.
-        operation = Operation(
-            f"the launch of {loaded.name}",
-            lambda deadline: stream.within(deadline, steps),
-            counted=False,
-            inline=loaded is kernel,
-        )
-        return operation, list(borrowed_args.values())
-
     def _plan_wait(self, wait: Callable[[], None]) -> Operation[None]:
         stream = self.stream
         return Operation(
@@ -478,8 +443,3 @@ def _waiting_for_nccl() -> Iterator[None]:
             "NCCL did not connect (NCCL_DEBUG=INFO shows how far it got, and NCCL_SOCKET_IFNAME "
             "chooses its network interface)"
         ) from None
-
-
-def _release(borrowed_args: list[gpu.BorrowedArray], launched: gpu.Event) -> None:
-    for borrowed in borrowed_args:
-        borrowed.release(launched)

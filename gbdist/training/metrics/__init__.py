@@ -1,1 +1,1 @@
-"""Metrics on eval sets, and early stopping."""
+"""Metrics, each over the rows of all ranks."""

@@ -48,7 +48,6 @@ class TrainingData:
     weights: Weights
     evals: tuple[EncodedRows, ...]
     group: Group  # The ranks that hold the rows between them.
-    on_host: bool = True  # Whether this rank trains in the host's memory, and not in a GPU's.
 
 
 @dataclass(frozen=True)
@@ -108,21 +107,10 @@ def prepare(
     )
     source = Source.of(train.matrix)
     weights = Weights.of(train.targets, group, significant_hessian(params))
-    eval_targets, on_host = [each.targets for each in evals], device is None
-    check_scores(train.targets, eval_targets, objective.n_outputs, on_host, group)
-    if classes is not None and params.init_model is None:
-        labels.warn_of_rare_classes(train.targets.labels, classes, group)
+    eval_targets = [each.targets for each in evals]
+    check_scores(train.targets, eval_targets, objective.n_outputs, device is None, group)
     return TrainingData(
-        schema,
-        classes,
-        objective,
-        constraints,
-        source,
-        train.targets,
-        weights,
-        tuple(evals),
-        group,
-        on_host,
+        schema, classes, objective, constraints, source, train.targets, weights, tuple(evals), group
     )
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gbdist._warnings import warn
 from gbdist.backends.protocol import Floats
 from gbdist.data.columns import Coded, Rows
 from gbdist.data.schema import Level, abridge
@@ -17,8 +16,6 @@ from gbdist.training.agreement import pool_levels, shared_errors
 from gbdist.training.group import Group
 from gbdist.training.objectives import check_labels
 from gbdist.training.params import TrainParams
-
-_MANY_RARE_CLASSES = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,22 +100,6 @@ def _check_class_weight(class_weight: object, levels: tuple[Level, ...]) -> None
                 f"class_weight has the keys {abridge(strays)}, but the classes are "
                 f"{abridge(levels)}."
             )
-
-
-def warn_of_rare_classes(labels: Floats, classes: np.ndarray, group: Group) -> None:
-    """Ids, or a quantity in whole numbers, give many classes of one or two rows."""
-    if len(classes) < _MANY_RARE_CLASSES:
-        return
-    counts = group.allreduce(np.bincount(labels.astype(np.intp), minlength=len(classes)))
-    n_rare = np.count_nonzero(counts <= 2)
-    # Real classes may have a long tail, but numbers with gaps between them are seldom their codes.
-    has_gaps = classes.dtype.kind in "iuf" and int(classes[-1]) - int(classes[0]) >= len(classes)
-    if n_rare >= max(_MANY_RARE_CLASSES, len(classes) / (10 if has_gaps else 3)):
-        warn(
-            f"y has {len(classes):,} classes in {counts.sum():,} rows, and {n_rare:,} of them have "
-            "at most 2 rows. Every round grows a tree for each class. If y is a quantity, use "
-            "GBDistRegressor; if it holds ids, choose another target; or merge the rare classes."
-        )
 
 
 def refuse_unknown_classes(part: CheckedPart, classes: np.ndarray) -> CheckedPart:
