@@ -17,14 +17,14 @@ from gbdist.data.schema import Level
 
 Rows: TypeAlias = slice | NDArray[np.int64]
 FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-_SHORT_COLUMN = 1024  # Rows that are sorted faster than they are searched for a shortcut.
+_SHORT_COLUMN = 1024  # Up to this many rows, sorting is as fast as any shortcut.
 _SMALL_INTEGER = 1024
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
 _TIME_TYPES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 @dataclass(frozen=True, eq=False)
-class Coded:
+class CategoricalColumn:
     """A dictionary-encoded column: row i holds ``levels[codes[i]]``. A level may be unused."""
 
     codes: NDArray[np.integer]  # -1 where the value is missing.
@@ -35,7 +35,7 @@ class Coded:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Rows) -> "Coded":
+    def __getitem__(self, rows: Rows) -> "CategoricalColumn":
         return replace(self, codes=self.codes[rows])
 
     def used_levels(self) -> list[Level]:
@@ -45,7 +45,7 @@ class Coded:
         used[self.codes] = True
         return [self.levels[code] for code in np.flatnonzero(used[:-1]).tolist()]
 
-    def translate(self, values: Iterable[float], dtype: Any) -> np.ndarray:
+    def map_levels(self, values: Iterable[float], dtype: Any) -> np.ndarray:
         """The column with each level replaced by its entry in `values`, and NaN for missing."""
         table = np.array([*values, np.nan], dtype)
         if np.array_equal(table[:-1], np.arange(len(table) - 1)) and self.codes.min(initial=0) == 0:
@@ -53,12 +53,12 @@ class Coded:
         return table[self.codes]
 
     def recode(self, codes: Mapping[Level, int], dtype: Any) -> np.ndarray:
-        """The column under another dictionary, with NaN for the levels that it lacks."""
-        return self.translate((codes.get(level, np.nan) for level in self.levels), dtype)
+        """Each row's code in `codes`, as a float; NaN for a level that `codes` lacks."""
+        return self.map_levels((codes.get(level, np.nan) for level in self.levels), dtype)
 
 
 # An array holds real numbers, booleans or times. If it is masked, those cells are missing.
-Column: TypeAlias = np.ndarray | Coded
+Column: TypeAlias = np.ndarray | CategoricalColumn
 
 
 def read_column(values: np.ndarray, label: str) -> Column:
@@ -103,7 +103,7 @@ def _is_hashable(item: object) -> bool:
 def from_objects(codes: NDArray[np.integer], items: Sequence[Any], label: str) -> Column:
     """The column ``items[codes]``: categories if it has text or only booleans, else numbers."""
     if set(map(type, items)) == {str}:
-        return Coded(codes, items)
+        return CategoricalColumn(codes, items)
     column = from_codes(codes, [to_level(item, label) for item in items])
     types = set(map(type, column.levels))
     if str in types or types == {bool}:
@@ -115,17 +115,17 @@ def from_objects(codes: NDArray[np.integer], items: Sequence[Any], label: str) -
 
 def from_codes(
     codes: NDArray[np.integer], levels: Sequence[Level | None], *, declared: bool = False
-) -> Coded:
+) -> CategoricalColumn:
     """The column ``levels[codes]``, where a code of -1 and a level of None are missing."""
     present = [level for level in levels if level is not None]
     if len(present) < len(levels):
         is_present = np.array([level is not None for level in levels] + [False])
         codes = np.where(is_present, np.cumsum(is_present) - 1, -1).astype(np.int32)[codes]
-    return Coded(codes, present, declared)
+    return CategoricalColumn(codes, present, declared)
 
 
 def to_level(item: Any, label: str) -> Level | None:
-    """One plain value for all spellings of a category, such as 1 and 1.0; None if missing."""
+    """The item as a built-in type, so that 1, 1.0 and numpy.int8(1) are equal; None if missing."""
     if type(item) in (str, int, bool):
         return item
     if item is None or type(item).__name__ in ("NAType", "NaTType"):
@@ -166,8 +166,8 @@ def _unusable(item: object, label: str) -> TypeError:
     )
 
 
-def as_categories(column: Column, label: str) -> Coded:
-    if isinstance(column, Coded):
+def as_categories(column: Column, label: str) -> CategoricalColumn:
+    if isinstance(column, CategoricalColumn):
         return column
     values = np.ma.getdata(column)
     levels, codes = _factorize(_seconds(values) if values.dtype.kind in "mM" else values)
@@ -194,7 +194,7 @@ def as_numbers(column: Column, label: str) -> np.ndarray:
 
     Times become seconds, since 1970 for dates. Nothing is copied if the type is right already.
     """
-    if isinstance(column, Coded):
+    if isinstance(column, CategoricalColumn):
         return _numbers_of_levels(column, label)
     if isinstance(column, np.ma.MaskedArray):
         filled = np.where(column.mask, np.zeros((), column.dtype), column.data)
@@ -216,7 +216,7 @@ def as_numbers(column: Column, label: str) -> np.ndarray:
     return floats
 
 
-def _numbers_of_levels(column: Coded, label: str) -> np.ndarray:
+def _numbers_of_levels(column: CategoricalColumn, label: str) -> np.ndarray:
     used = column.used_levels()
     text = next((level for level in used if isinstance(level, str)), None)
     if text is not None:
@@ -232,7 +232,7 @@ def _numbers_of_levels(column: Coded, label: str) -> np.ndarray:
         if any(abs(value) > sys.float_info.max for value in exact if isinstance(value, int)):
             raise ValueError(f"{label} holds an integer too large for float64. Scale it down.")
         _warn_if_merged(exact, exact.astype(np.float64), label)
-    return column.translate(values, np.float64)
+    return column.map_levels(values, np.float64)
 
 
 def _seconds(times: np.ndarray) -> NDArray[np.float64]:

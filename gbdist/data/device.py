@@ -8,7 +8,7 @@ import numpy as np
 from gbdist import gpu
 from gbdist.data.matrix import DeviceMatrix, Matrix
 
-# Only a producer's kernel that never ends can make a copy wait this long.
+# Seconds. A copy waits this long only if the kernel that writes the user's array hangs.
 _TIMEOUT = 600.0
 _BLOCK = 256
 _C_TYPES = {"b1": "u8", "i1": "signed char", "i2": "short", "i4": "i32", "i8": "i64"}
@@ -49,7 +49,7 @@ def download(array: Any, column: int | None = None) -> np.ndarray:
 def assemble(
     blocks: Sequence[tuple[DeviceMatrix, Mapping[int, np.ndarray]]], dtype: np.dtype
 ) -> DeviceMatrix:
-    """The matrices one below the other, each with some columns replaced by host values."""
+    """Stack the matrices by rows, replacing the given columns of each with host values."""
     device = gpu.device_of(blocks[0][0].array)
     if device is None:
         return blocks[0][0]
@@ -83,7 +83,10 @@ def moved_to(matrix: Matrix, index: int) -> Matrix:
 
 
 def wait_until_written(array: Any) -> None:
-    """Wait for the array's producer, whose stream only the user's own thread can name."""
+    """Wait for the work that fills the array.
+
+    Call it on the user's thread: the array may name that thread's default stream.
+    """
     if (device := gpu.device_of(array)) is not None:
         stream = gpu.Stream(device, _TIMEOUT)
         stream.adopt(array)

@@ -10,7 +10,7 @@ from scipy.sparse import coo_array, csr_array, vstack
 from gbdist._warnings import warn
 from gbdist.data import scratch
 from gbdist.data.checks.unseen import check_unseen
-from gbdist.data.columns import FLOATS, Coded
+from gbdist.data.columns import FLOATS, CategoricalColumn
 from gbdist.data.device import assemble, value_type
 from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.data.schema import Schema, abridge
@@ -155,7 +155,7 @@ def _encode_sparse(table: Table, schema: Schema) -> csr_array:
 
 
 def _stored_codes(
-    column: Coded, index: int, schema: Schema, dtype: np.dtype
+    column: CategoricalColumn, index: int, schema: Schema, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     codes = column.recode(schema.codes[index], dtype)
     rows = np.flatnonzero(codes)

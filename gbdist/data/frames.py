@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from gbdist.data.columns import (
     FLOATS,
-    Coded,
+    CategoricalColumn,
     Column,
     factorize_objects,
     from_codes,
@@ -193,7 +193,7 @@ def _read_narwhals(series: Any, label: str) -> Column:
     return read_column(np.fromiter(series.to_list(), object, len(series)), label)
 
 
-def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> Coded:
+def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> CategoricalColumn:
     if declared and any(len(each.dictionary) > max(len(chunks), _FEW) for each in chunks.chunks):
         codes, items = factorize_objects([cell.as_py() for cell in chunks])
     else:
@@ -203,13 +203,13 @@ def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> Coded:
     return from_codes(codes, [to_level(item, label) for item in items], declared=declared)
 
 
-def _read_text(series: Any, declared: bool) -> Coded:
+def _read_text(series: Any, declared: bool) -> CategoricalColumn:
     import narwhals as nw
 
     if len(series) <= _FEW and series.implementation.is_polars():
         return from_codes(*factorize_objects(series.to_list()), declared=declared)
     text = series.cast(nw.String)
     if not (levels := text.drop_nulls().unique().to_list()):
-        return Coded(np.full(len(text), -1, np.int32), [], declared)
+        return CategoricalColumn(np.full(len(text), -1, np.int32), [], declared)
     codes = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32)
-    return Coded(codes.fill_null(-1).to_numpy(), levels, declared)
+    return CategoricalColumn(codes.fill_null(-1).to_numpy(), levels, declared)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from gbdist.data.checks.alignment import IndexMismatch, compare_indexes
 from gbdist.data.columns import Rows
 from gbdist.data.device import is_on_device, wait_until_written
-from gbdist.data.table import Categorical, read_table
+from gbdist.data.table import CategoricalFeatures, read_table
 from gbdist.data.vectors import read_margins, read_vector
 
 # The fields of a `Part` that hold rows, and the user's names for them.
@@ -30,12 +30,12 @@ class Part:
     weights: Any = None
     margins: Any = None
     qid: Any = None
-    # Orders this part among all ranks' parts of its data set. None means rank order.
+    # All ranks' parts of a data set are ordered by this number, or by rank if it is None.
     position: int | None = None
     # How the fields' pandas indexes differed. `read` notes this before it drops them.
     index_mismatches: tuple[IndexMismatch, ...] = ()
 
-    def read(self, categorical: Categorical) -> "Part":
+    def read(self, categorical: CategoricalFeatures) -> "Part":
         """The same rows as a `Table` and NumPy arrays. Their values are checked later."""
         if self.y is None:
             raise ValueError("fit requires y to be passed, but the target y is None.")
@@ -80,7 +80,7 @@ class Shard(Generic[PartT]):
         return Shard(train, tuple(evals))
 
 
-def read_shard(shard: Shard[Part], categorical: Categorical) -> Shard[Part]:
+def read_shard(shard: Shard[Part], categorical: CategoricalFeatures) -> Shard[Part]:
     return shard.map(lambda part: part.read(categorical))
 
 

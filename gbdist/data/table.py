@@ -1,4 +1,4 @@
-"""Any X as a table: numbers, and categories that still have dictionaries of their own."""
+"""Reads any X as a table of numeric and categorical columns, before a schema gives them codes."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,15 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from gbdist.data.columns import FLOATS, Coded, Column, Rows, as_categories, as_numbers, read_column
+from gbdist.data.columns import (
+    FLOATS,
+    CategoricalColumn,
+    Column,
+    Rows,
+    as_categories,
+    as_numbers,
+    read_column,
+)
 from gbdist.data.device import download, is_on_device, value_type
 from gbdist.data.frames import open_frame
 from gbdist.data.matrix import DeviceMatrix, Matrix
@@ -17,8 +25,8 @@ from gbdist.data.vectors import to_array
 MAX_ROWS = 2**31 - 1  # On one rank.
 MAX_COLUMNS = 2**24
 
-# Which columns are categorical: by their types, or by names, indices or a mask.
-Categorical: TypeAlias = Literal["from_dtype"] | Collection[Any]
+# The `categorical_features` parameter: "from_dtype", or names, indices or a mask.
+CategoricalFeatures: TypeAlias = Literal["from_dtype"] | Collection[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +36,9 @@ class Table:
     n_rows: int
     n_columns: int
     names: tuple[str, ...] | None
-    # One matrix, or the numeric columns one by one. `categories` overrides a matrix's columns.
+    # The numeric columns by index, or a matrix of all columns, whose categorical ones are ignored.
     data: Matrix | dict[int, np.ndarray]
-    categories: dict[int, Coded] = field(default_factory=dict)
+    categories: dict[int, CategoricalColumn] = field(default_factory=dict)
 
     def __getitem__(self, rows: Rows) -> "Table":
         data: Matrix | dict[int, np.ndarray]
@@ -66,7 +74,7 @@ class Table:
 
 def read_table(
     X: Any,
-    categorical: Categorical,
+    categorical: CategoricalFeatures,
     check: Callable[[tuple[str, ...] | None, int], None] = lambda names, n_columns: None,
 ) -> Table:
     """Read X. Aligned float32 and float64 data is not copied.
@@ -123,7 +131,7 @@ def _check_shape(shape: tuple[int, ...]) -> None:
 
 
 def _chosen_columns(
-    categorical: Categorical, names: tuple[str, ...] | None, n_columns: int
+    categorical: CategoricalFeatures, names: tuple[str, ...] | None, n_columns: int
 ) -> list[int]:
     if isinstance(categorical, str):
         return []
@@ -141,7 +149,7 @@ def _read_columns(
     columns: Iterable[Column],
     shape: tuple[int, ...],
     names: tuple[str, ...] | None,
-    categorical: Categorical,
+    categorical: CategoricalFeatures,
 ) -> Table:
     chosen = set(_chosen_columns(categorical, names, shape[1]))
     numbers, categories = {}, {}
@@ -155,10 +163,10 @@ def _read_columns(
 
 
 def _is_categorical(column: Column) -> bool:
-    return isinstance(column, Coded) or column.dtype.kind == "b"
+    return isinstance(column, CategoricalColumn) or column.dtype.kind == "b"
 
 
-def _read_matrix(X: Any, names: tuple[str, ...] | None, categorical: Categorical) -> Table:
+def _read_matrix(X: Any, names: tuple[str, ...] | None, categorical: CategoricalFeatures) -> Table:
     chosen = _chosen_columns(categorical, names, X.shape[1])
     if issparse(X):
         numbers = X = _canonical(X)
@@ -187,7 +195,7 @@ def _dense_columns(X: csr_array, chosen: list[int]) -> Iterator[np.ndarray]:
 def _canonical(X: Any) -> csr_array:
     """Compressed rows with ascending columns and no duplicates, checked for the kernels."""
     if X.format in ("csr", "csc"):
-        # A new object on the same arrays: SciPy caches what it once found about their order.
+        # SciPy caches whether indices are sorted, and the user may have changed them since.
         X = type(X)((X.data, X.indices, X.indptr), shape=X.shape)
         X.check_format()
     matrix = csr_array(X)
@@ -197,7 +205,7 @@ def _canonical(X: Any) -> csr_array:
     return matrix
 
 
-def _read_device(X: Any, categorical: Categorical) -> Table:
+def _read_device(X: Any, categorical: CategoricalFeatures) -> Table:
     value_type(X)
     matrix = DeviceMatrix(X)
     categories = {

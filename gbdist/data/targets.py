@@ -10,7 +10,7 @@ from gbdist.data.matrix import Matrix
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """All that comes with a rank's rows besides their features. There may be no rows.
+    """The labels, weights, margins and queries of a rank's rows, of which there may be none.
 
     All ranks agree on which of the optional arrays are present. Rows of weight 0 are gone, and are
     not numbered.
@@ -47,7 +47,7 @@ class Targets:
 
 @dataclass(frozen=True, eq=False)
 class EncodedRows:
-    """All ranks agree on the matrix's columns, and on whether it is dense or sparse."""
+    """A rank's features and targets. All ranks agree on the columns, and on dense or sparse."""
 
     matrix: Matrix
     targets: Targets

@@ -1,4 +1,4 @@
-"""What comes with the rows of X: labels, weights, base margins and query ids."""
+"""Reads and checks labels, weights, base margins and query ids."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 
 from gbdist._warnings import warn
-from gbdist.data.columns import Coded, as_categories, as_numbers, read_column
+from gbdist.data.columns import CategoricalColumn, as_categories, as_numbers, read_column
 from gbdist.data.device import download, is_on_device
 from gbdist.data.frames import open_series
 
@@ -38,14 +38,14 @@ def read_vector(values: Any, name: str, n_rows: int) -> np.ndarray:
         return np.full(n_rows, array)
     if array.ndim == 2 and array.shape[1] == 1:
         if name == "y":
-            _warn_of_column()
+            _warn_of_column_vector()
         array = array[:, 0]
     if array.ndim != 1:
         raise ValueError(f"{name} should be a 1d array, but has shape {array.shape}.")
     return _with_length(array, name, n_rows)
 
 
-def _warn_of_column() -> None:
+def _warn_of_column_vector() -> None:
     from sklearn.exceptions import DataConversionWarning
 
     warn(
@@ -115,7 +115,7 @@ def check_margins(array: np.ndarray, n_outputs: int) -> NDArray[np.float64]:
     return np.ascontiguousarray(finite_numbers(array, "base_margin").T)
 
 
-def read_identifiers(array: np.ndarray, name: str) -> Coded:
+def read_identifiers(array: np.ndarray, name: str) -> CategoricalColumn:
     """Class labels or query ids, of which none may be missing."""
     if array.dtype.kind == "f":
         _refuse_rows(~np.isfinite(array), array, name)
@@ -124,7 +124,7 @@ def read_identifiers(array: np.ndarray, name: str) -> Coded:
     return column
 
 
-def read_classes(array: np.ndarray) -> Coded:
+def read_classes(array: np.ndarray) -> CategoricalColumn:
     if array.dtype.kind in "mMS":
         raise TypeError(f"Unknown label type: {array.dtype}. Convert y to integers or text.")
     column = read_identifiers(array, "y")

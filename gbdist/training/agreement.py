@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist._warnings import WarningRecord, at_callers_line, redirect_warnings
-from gbdist.data.columns import Coded
+from gbdist.data.columns import CategoricalColumn
 from gbdist.data.schema import Level, sort_levels
 from gbdist.distributed.errors import DistributedError, describe_exception
 from gbdist.training.group import Group
@@ -121,7 +121,9 @@ def canonical(value: Any) -> Any:
     return json.loads(json.dumps(value), parse_constant=str)
 
 
-def pool_levels(group: Group, columns: Sequence[Sequence[Coded]]) -> list[tuple[Level, ...]]:
+def pool_levels(
+    group: Group, columns: Sequence[Sequence[CategoricalColumn]]
+) -> list[tuple[Level, ...]]:
     """For each column, given as its local pieces, the values that occur on any rank, in order."""
     local = [list({v for piece in pieces for v in piece.used_levels()}) for pieces in columns]
     ranks = group.allgather_json(local) if group.size > 1 and columns else [local]

@@ -18,7 +18,7 @@ from gbdist.data.checks.spelling import (
     quote_spellings,
     sample,
 )
-from gbdist.data.columns import Coded
+from gbdist.data.columns import CategoricalColumn
 from gbdist.data.schema import Level, Schema, abridge, column_label, sort_levels
 
 # Fewer rows than this may all have new levels by chance.
@@ -31,7 +31,7 @@ SUSPICIOUS_SHARE = 0.1
 _MOST_DESCRIBED = 5  # Columns in one warning.
 
 
-def count_levels(columns: Iterable[Coded]) -> Counter[Level]:
+def count_levels(columns: Iterable[CategoricalColumn]) -> Counter[Level]:
     """The number of rows of each level that occurs."""
     counts: Counter[Level] = Counter()
     for column in columns:
@@ -41,7 +41,7 @@ def count_levels(columns: Iterable[Coded]) -> Counter[Level]:
     return counts
 
 
-def count_unseen(column: Coded, known: Mapping[Level, int]) -> int:
+def count_unseen(column: CategoricalColumn, known: Mapping[Level, int]) -> int:
     """The number of rows whose level is not among those known."""
     if all(map(known.__contains__, column.levels)):
         return 0
@@ -121,7 +121,7 @@ def _are_positions(levels: Sequence[Level], known: Sequence[Level]) -> bool:
     return are_all or all(isinstance(level, str) or level >= 2 * len(known) for level in known)
 
 
-def check_unseen(categories: Mapping[int, Coded], schema: Schema) -> None:
+def check_unseen(categories: Mapping[int, CategoricalColumn], schema: Schema) -> None:
     """Warn if a batch to predict has categories that were probably meant as known ones."""
     findings = {}
     for index, column in categories.items():
@@ -131,7 +131,7 @@ def check_unseen(categories: Mapping[int, Coded], schema: Schema) -> None:
         warn_of_columns(findings, schema)
 
 
-def _may_be_misread(column: Coded, schema: Schema, index: int) -> bool:
+def _may_be_misread(column: CategoricalColumn, schema: Schema, index: int) -> bool:
     """A quick test, which spares a few rows with a new level the whole diagnosis."""
     codes = schema.codes[index]
     if len(column) >= _FEWEST_ROWS:

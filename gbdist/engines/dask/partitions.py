@@ -23,7 +23,7 @@ from gbdist.data import scratch
 from gbdist.data.encoding import encode
 from gbdist.data.schema import Schema
 from gbdist.data.shard import ARGUMENT_NAMES, Part, Shard
-from gbdist.data.table import Categorical
+from gbdist.data.table import CategoricalFeatures
 from gbdist.engines.lazy import is_lazy
 
 Key = Any
@@ -141,7 +141,7 @@ def make_parts(
     return datasets
 
 
-def take_over(datasets: list[list[Part]], categorical: Categorical) -> Shard:
+def take_over(datasets: list[list[Part]], categorical: CategoricalFeatures) -> Shard:
     """Copy the parts into memory that the fit can free, dropping each partition in turn."""
     for parts in datasets:
         # The fit finds a fault in the input again, and raises it on every rank.

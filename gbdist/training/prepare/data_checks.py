@@ -13,7 +13,7 @@ from gbdist._warnings import DataWarning, warn
 from gbdist.data.checks import unseen
 from gbdist.data.checks.alignment import IndexMismatch, warn_if_reordered
 from gbdist.data.checks.text import FEWEST_IDS, diagnose_classes, diagnose_feature
-from gbdist.data.columns import Coded
+from gbdist.data.columns import CategoricalColumn
 from gbdist.data.schema import Level, Schema
 from gbdist.data.shard import Part, Shard
 from gbdist.training.group import Group
@@ -98,9 +98,9 @@ def _diagnose_eval_set(
     return findings
 
 
-def _pieces(parts: Sequence[CheckedPart], index: int) -> list[Coded]:
+def _pieces(parts: Sequence[CheckedPart], index: int) -> list[CategoricalColumn]:
     return [part.X.categories[index] for part in parts]
 
 
-def _count_cells(pieces: Iterable[Coded]) -> int:
+def _count_cells(pieces: Iterable[CategoricalColumn]) -> int:
     return sum(int(np.count_nonzero(piece.codes >= 0)) for piece in pieces)

@@ -126,7 +126,7 @@ def _check_validation(params: TrainParams, n_eval_sets: int) -> None:
 
 
 def _check_rows(shard: Shard[Part], params: TrainParams) -> Shard[CheckedPart]:
-    """Only the parts that have rows left, in order of position."""
+    """Check every part, and keep those that have rows of weight above 0, in order of position."""
 
     def keep(parts: Sequence[Part], class_weight: object = None) -> tuple[CheckedPart, ...]:
         checked = (labels.check_part(part, params, class_weight) for part in parts if len(part.y))
@@ -236,8 +236,8 @@ def _encode(
     queries = None
     if objective.task == "ranking":
         queries = labels.join(labels.number_queries(parts, group)[0], np.int64)
-    # This block is also a barrier. It ends all work on other ranks' GPUs before any collective
-    # starts there, behind which that work could wait for ever.
+    # This block is also a barrier. A rank may read X from another rank's GPU, and that read must
+    # end before a collective starts there, or it could wait behind the collective for ever.
     with shared_errors(group):
         weights = margins = None
         if traits.weighted:

@@ -1,4 +1,4 @@
-"""What comes with a rank's rows: checked, and coded by value so that all ranks agree."""
+"""Checks a rank's labels and weights, and gives classes and queries the same codes on all ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gbdist.backends.protocol import Floats
-from gbdist.data.columns import Coded, Rows
+from gbdist.data.columns import CategoricalColumn, Rows
 from gbdist.data.schema import Level, abridge
 from gbdist.data.shard import Part
 from gbdist.data.table import Table
@@ -24,10 +24,10 @@ class CheckedPart:
 
     X: Table
     numbers: Floats | None  # The labels, unless classifying.
-    classes: Coded | None  # The labels, if classifying.
+    classes: CategoricalColumn | None  # The labels, if classifying.
     weights: Floats | None
     margins: Floats | None
-    qid: Coded | None
+    qid: CategoricalColumn | None
     position: int | None
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ def check_part(part: Part, params: TrainParams, class_weight: object = None) -> 
     numbers = finite_numbers(part.y, "y") if classes is None else None
     weights = None if part.weights is None else check_weights(part.weights)
     if isinstance(class_weight, dict) and classes is not None:
-        factors = classes.translate((class_weight.get(v, 1) for v in classes.levels), np.float64)
+        factors = classes.map_levels((class_weight.get(v, 1) for v in classes.levels), np.float64)
         weights = factors if weights is None else check_weights(weights * factors)
     if part.qid is None and params.task == "ranking":
         raise ValueError("A ranker needs each row's query. Pass qid, and eval_qid for eval sets.")
@@ -92,7 +92,7 @@ def find_classes(
 
 
 def _check_class_weight(class_weight: object, levels: tuple[Level, ...]) -> None:
-    """A fold may lack a class, so a stray key counts as a slip only if some class has none."""
+    """A fold may lack a class, so an unknown key is an error only if some class has no key."""
     if isinstance(class_weight, dict) and not class_weight.keys() >= set(levels):
         strays = [key for key, weight in class_weight.items() if weight and key not in levels]
         if strays:
