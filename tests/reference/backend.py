@@ -260,6 +260,11 @@ class ReferenceBackend:
     def to_host(self, matrix):
         return matrix
 
+    def hash_rows(self, matrix, factors):
+        X = _dense(matrix)
+        bits = np.where(np.isnan(X), np.nan, X + 0.0).view(np.uint64)
+        return ((bits ^ bits >> 32) * factors).sum(axis=1)
+
     def predict(self, forest, matrix, margins=None):
         X = _dense(matrix)
         start = np.repeat(forest.base_score[:, None], len(X), 1) if margins is None else margins
