@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gbdist._warnings import warn
+from gbdist._warnings import DataWarning, warn
 from gbdist.data.encoding import check_columns
 from gbdist.data.schema import Level, Schema, abridge, column_label
 from gbdist.data.table import Table
@@ -67,7 +67,8 @@ def extend_schema(model: Model, tables: Sequence[Table], group: Group) -> Schema
             warn(
                 f"{column_label(old.names, index)} holds values such as {levels[0]!r}, but was "
                 f"trained on values such as {known[0]!r}, so the warm start learns them all as new "
-                "categories. Pass the categories as they were in training."
+                "categories. Pass the categories as they were in training.",
+                DataWarning,
             )
     return replace(old, categories=categories)
 
