@@ -40,9 +40,9 @@ def download(array: Any, column: int | None = None) -> np.ndarray:
     if column is not None:
         source = _column(source, column)
     if not source.is_contiguous:
-        packed = device.empty(source.shape, dtype)
-        _copy(stream, source, packed)
-        source = packed
+        contiguous = device.empty(source.shape, dtype)
+        _copy(stream, source, contiguous)
+        source = contiguous
     return stream.download(source)
 
 
@@ -67,6 +67,11 @@ def assemble(
     return DeviceMatrix(result)
 
 
+def packed(matrix: DeviceMatrix) -> DeviceMatrix:
+    """A contiguous copy of the matrix's rows, as floats."""
+    return assemble([(matrix, {})], np.result_type(value_type(matrix.array), np.float32))
+
+
 def moved_to(matrix: Matrix, index: int) -> Matrix:
     """The matrix, or if it is on another GPU than `index`, a copy of its rows on that one."""
     if not isinstance(matrix, DeviceMatrix):
@@ -74,10 +79,10 @@ def moved_to(matrix: Matrix, index: int) -> Matrix:
     source, target = gpu.device_of(matrix.array), gpu.Device(index)
     if source is None or source == target:
         return matrix
-    packed = assemble([(matrix, {})], np.result_type(value_type(matrix.array), np.float32)).array
+    rows = packed(matrix).array
     stream = gpu.Stream(target, _TIMEOUT)
-    copy = target.empty(packed.shape, packed.dtype)
-    stream.copy(copy, packed)
+    copy = target.empty(rows.shape, rows.dtype)
+    stream.copy(copy, rows)
     stream.synchronize()
     return DeviceMatrix(copy)
 

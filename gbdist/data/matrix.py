@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -23,6 +24,18 @@ class DeviceMatrix:
 
     def __getitem__(self, rows: NDArray[np.int64]) -> "DeviceMatrix":
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
+
+    def column(self, index: int) -> "DeviceMatrix":
+        """A view of one column, which needs no call to CUDA."""
+        interface = dict(self.array.__cuda_array_interface__)
+        n_rows, n_columns = interface["shape"]
+        size = np.dtype(interface["typestr"]).itemsize
+        strides = interface.get("strides") or (n_columns * size, size)
+        address, read_only = interface["data"]
+        start = address + index * strides[1] if n_rows else address
+        interface.update(shape=(n_rows, 1), strides=strides, data=(start, read_only))
+        view = SimpleNamespace(__cuda_array_interface__=interface, owner=self.array)
+        return replace(self, array=view)
 
 
 # Host matrices are aligned, native float32 or float64. A dense one may have any strides and be

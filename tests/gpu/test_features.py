@@ -60,7 +60,7 @@ def test_worker_processes_follow_the_caller_and_train_the_same(emulator, monkeyp
 
 @pytest.mark.gpus(2)
 def test_dask_workers_that_started_earlier_follow_the_client(emulator, monkeypatch, tmp_path):
-    from tests.engines.test_dask import cluster, halves  # Here, as only this test needs Dask.
+    from tests.engines.dask.test_engine import cluster, halves  # Only this test needs Dask.
 
     with cluster() as client, client.as_current():
         monkeypatch.setenv("GBDIST_DISABLE", "nonblocking_nccl")

@@ -1,7 +1,7 @@
 """Every use of an interface that Dask does not document, each with the reason for it.
 
 If a release of Dask changes one, the fit fails with an error that says so.
-tests/engines/test_dask_internals.py checks each against the installed release.
+tests/engines/dask/test_internals.py checks each against the installed release.
 """
 
 import uuid

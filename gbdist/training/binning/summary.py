@@ -5,13 +5,12 @@ Nothing here reads a label, and the result does not depend on how the rows are d
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Self
 
 import numpy as np
 
 from gbdist.backends.protocol import Backend, Survey
-from gbdist.data.device import assemble, value_type
+from gbdist.data.device import packed
 from gbdist.data.matrix import DeviceMatrix, Matrix, MatrixSize
 from gbdist.data.source import Source
 from gbdist.data.targets import Targets
@@ -60,7 +59,8 @@ class Summary:
             if batch.shape[0] == n_rows:  # All rows are in memory, so the sample needs no copy.
                 parts.append((batch, sampled))
             elif first < end:
-                copy = _copy_rows(batch, sampled[first:end] - rows.start)
+                some = batch[sampled[first:end] - rows.start]
+                copy = packed(some) if isinstance(some, DeviceMatrix) else some
                 parts.append((copy, np.arange(end - first)))
             for feature, values in zip(levels, _columns(batch, list(levels), backend), strict=True):
                 codes[feature][rows] = np.fmin(values, levels[feature] - 1)
@@ -96,30 +96,12 @@ def sample_rows(train: Targets, size: int, seed: int) -> Integers:
     return np.concatenate([np.zeros(0, np.int64), *rows])
 
 
-def _copy_rows(batch: Matrix, rows: Integers) -> Matrix:
-    if isinstance(batch, DeviceMatrix):
-        return assemble([(batch[rows], {})], np.result_type(value_type(batch.array), np.float32))
-    return batch[rows]
-
-
 def _columns(batch: Matrix, features: list[int], backend: Backend) -> Iterator[np.ndarray]:
     """The values of each of these features in turn, on the host."""
     if isinstance(batch, DeviceMatrix):
-        yield from (backend.to_host(_device_column(batch, index))[:, 0] for index in features)
+        yield from (backend.to_host(batch.column(index))[:, 0] for index in features)
     elif isinstance(batch, np.ndarray):
         yield from (batch[:, index] for index in features)
     elif features:
         chosen = batch[:, features].tocsc()
         yield from (chosen[:, [index]].toarray()[:, 0] for index in range(len(features)))
-
-
-def _device_column(matrix: DeviceMatrix, feature: int) -> DeviceMatrix:
-    interface = dict(matrix.array.__cuda_array_interface__)
-    n_rows, n_columns = interface["shape"]
-    size = np.dtype(interface["typestr"]).itemsize
-    strides = interface.get("strides") or (n_columns * size, size)
-    address, read_only = interface["data"]
-    start = address + feature * strides[1] if n_rows else address
-    interface.update(shape=(n_rows, 1), strides=strides, data=(start, read_only))
-    view = SimpleNamespace(__cuda_array_interface__=interface, owner=matrix.array)
-    return DeviceMatrix(view, matrix.rows)
