@@ -64,9 +64,9 @@ def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def imported_modules(path):
-    """At run time. `from a import b` gives `a.b` if that is a module, and otherwise `a`."""
-    for name in imported_names(path, annotations=False):
+def imported_modules(path, *, annotations=False):
+    """`from a import b` gives `a.b` if that is a module, and otherwise `a`."""
+    for name in imported_names(path, annotations=annotations):
         yield name if name in MODULES.values() else name.rpartition(".")[0]
 
 
@@ -75,7 +75,12 @@ KERNELS = [path for path in sorted((ROOT / "kernels").rglob("*.*")) if path.suff
 
 
 def test_no_modules_import_each_other_in_a_cycle():
-    graph = {name: set(imported_modules(path)) - {name} for path, name in MODULES.items()}
+    graph = {
+        # The package's own annotations name what it exports, and not what it needs.
+        name: set(imported_modules(path, annotations=name != "gbdist")) - {name}
+        for path, name in MODULES.items()
+    }
+    graph["gbdist.gpu.array"].remove("gbdist.gpu.device")  # Only for the type of `array.device`.
     graphlib.TopologicalSorter(graph).prepare()  # Its CycleError lists the modules.
 
 

@@ -40,7 +40,8 @@ def train_worker(
     verbose, callbacks = group.rank == 0 and config.verbose, config.callbacks or ()
     with aborting(group), explaining_shortages("training", ROWS_REMEDY), ExitStack() as stack:
         require_equal(group, _facts(params, shard))
-        checkpointer = stack.enter_context(Checkpointer(params, config, context, report))
+        checkpointer = Checkpointer(params, config, group, context.restart_from, report)
+        stack.enter_context(checkpointer)
         data = prepare(params, shard, group, context.device, checkpointer.learns_new_levels)
         backend = open_backend(context.device, context.n_threads, group.comm, config.timeout)
         with closing(backend), progress_bar(verbose, params.n_estimators) as bars:

@@ -21,7 +21,7 @@ from gbdist.training.checkpoint.directory import CheckpointDirectory
 from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.checkpoint.signature import FitSignature, callables_of
-from gbdist.training.context import WorkerContext
+from gbdist.training.group import Group
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState, RoundState, StateSoFar
@@ -31,19 +31,21 @@ class Checkpointer:
     """One rank's part in resuming and saving a fit. Every rank must have one, and enter it.
 
     The first rank with a `checkpoint_dir` writes, at its own interval, and holds the folder's lock
-    inside the `with` block. `report` takes each finished round.
+    inside the `with` block. `restart_from` has the rounds of earlier attempts, and `report` takes
+    each finished round.
     """
 
     def __init__(
         self,
         params: TrainParams,
         config: RunConfig,
-        context: WorkerContext,
+        group: Group,
+        restart_from: Checkpoint | None = None,
         report: Callable[[JournalEntry], None] | None = None,
     ) -> None:
         self._params = params
-        self._group = context.group
-        self._journaled = context.restart_from
+        self._group = group
+        self._journaled = restart_from
         self._path = config.checkpoint_dir and os.fspath(config.checkpoint_dir)
         intervals = self._group.allgather_json(self._path and config.checkpoint_every)
         self._writer = next((rank for rank, every in enumerate(intervals) if every), 0)
