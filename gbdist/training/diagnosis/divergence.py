@@ -8,14 +8,18 @@ import numpy as np
 from gbdist.backends import open_backend
 from gbdist.backends.protocol import Floats, Trainer
 from gbdist.backends.records import LossKind
-from gbdist.data.targets import EncodedRows
+from gbdist.data.targets import EncodedRows, Targets
 from gbdist.model.forest import Forest
+from gbdist.training.binning.summary import sample_rows
 from gbdist.training.metrics.base import EvalRows, make_metric, measure
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 
 # A leaf that multiplies the odds or the mean by over e ** 3 may have overshot.
 _LARGE_LEAF = 3.0
+# A shorter fit scores a sample of its rows, so that the check stays a small part of its time.
+_ROUNDS_FOR_ALL_ROWS = 100
+_LEAST_SAMPLE = 2048
 # One that does so by over e ** 10, on less curvature than a single even row has, did overshoot.
 _WILD_LEAF = 10.0
 _SMALL_CURVATURE = 0.25
@@ -44,11 +48,17 @@ def why_it_diverged(
     if not (has_large_leaf or params.learning_rate > 1):
         return None
 
+    size = max(_LEAST_SAMPLE, targets.total_rows * forest.n_rounds // _ROUNDS_FOR_ALL_ROWS)
+    rows = sample_rows(targets, size, seed=0)
+    weights = None if targets.weights is None else targets.weights[rows]
+    sample = Targets(targets.labels[rows], targets.runs[:0], min(size, targets.total_rows), weights)
+
     def loss_at(scores: Floats) -> float:
+        sampled = np.broadcast_to(scores, (len(scores), targets.n_rows))[:, rows]
         with closing(open_backend(None, 1)) as host:
-            no_features = EncodedRows(np.empty((targets.n_rows, 0)), targets)
-            rows = EvalRows("the training rows", no_features, scores, data.group, host)
-            metric = make_metric(objective.default_metric, rows, params, objective)
+            no_features = EncodedRows(np.empty((len(rows), 0)), sample)
+            scored = EvalRows("the training rows", no_features, sampled, data.group, host)
+            metric = make_metric(objective.default_metric, scored, params, objective)
             return measure([metric], data.group)[0]
 
     first = loss_at(targets.start_scores(forest.base_score))

@@ -8,7 +8,7 @@ from gbdist.training.tree import rules
 OBJECTIVE = SimpleNamespace(child_weight=0.5, max_step=0.7)
 CONSTRAINTS = SimpleNamespace(monotone=None)
 GIVEN = {"learning_rate": 0.3, "reg_lambda": 2, "reg_alpha": 3, "gamma": 4, "max_depth": 5}
-DERIVED_FROM = {"min_child_weight": 6, "min_samples_leaf": 1}
+DERIVED_FROM = {"min_child_weight": 6, "min_samples_leaf": 1, "max_delta_step": None}
 
 
 def test_a_new_field_of_the_record_is_filled_from_the_parameter_of_its_name(monkeypatch):
