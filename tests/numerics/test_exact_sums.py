@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 
 from gbdist.numerics.arithmetic import exact_limbs
-from gbdist.numerics.exact_sums import binary_exponent, carried, exact_sum, value_of
+from gbdist.numerics.exact_sums import (
+    binary_exponent,
+    carried,
+    exact_sum,
+    exact_sums_by_code,
+    value_of,
+)
 from gbdist.training.group import Group
 from gbdist.training.weights import Weights
 from tests.training.learner import Rows, on_ranks
@@ -17,6 +23,20 @@ def test_sums_are_exact_over_the_whole_range_of_doubles(ranks):
     values = np.ldexp(random.normal(size=500), random.integers(-1074, 1020, 500))
     sums = on_ranks(lambda group: exact_sum(values[group.rank :: ranks].copy(), group), ranks)
     assert set(sums) == {sum(map(Fraction, values))}
+
+
+@pytest.mark.parametrize("n_codes", [3, 300])
+def test_sums_by_code_are_exact_and_take_one_exchange(n_codes):
+    random = np.random.default_rng(0)
+    values, codes = np.exp(random.normal(0, 50, 500)), random.integers(n_codes - 1, size=500)
+
+    def sums(group):
+        own, calls, allreduce = slice(group.rank, None, 2), [], group.allreduce
+        group.allreduce = lambda array: calls.append(1) or allreduce(array)
+        return exact_sums_by_code(values[own], codes[own], n_codes, group), len(calls)
+
+    expected = [sum(map(Fraction, values[codes == code])) for code in range(n_codes)]
+    assert on_ranks(sums, 2) == [(expected, 1)] * 2
 
 
 def test_carrying_keeps_the_value_and_makes_room_for_other_ranks():

@@ -201,6 +201,34 @@ def test_prediction_is_lazy_and_each_worker_gets_the_model_once(client, tmp_path
         assert sorted(map(int, file)) == sorted(client.run(os.getpid).values())
 
 
+def test_prediction_is_fused_with_the_blockwise_tasks_that_make_the_partitions():
+    X, y = data(400)
+    model = GBDistClassifier(n_estimators=2, device="cpu").fit(X, np.digitize(y, [-1, 1]))
+    lazy = da.map_blocks(
+        lambda block_id: X[10 * block_id[0] :][:10], chunks=((10,) * 40, (5,)), meta=X[:0, :0]
+    )
+    margins = da.ones((400, 3), chunks=(10, 3))
+    for method in (model.predict, model.predict_proba, model.shap_values):
+        result = method(lazy)
+        assert len(dask.optimize(result)[0].dask) == 40 + 1  # The last loads the model.
+        expected = method(lazy.compute(scheduler="sync"))
+        np.testing.assert_array_equal(result.compute(scheduler="sync"), expected)
+        assert result.shape == expected.shape
+    kept = lazy[:, 0] > 0  # This makes the lengths unknown.
+    result = model.predict_proba(lazy[kept], base_margin=margins[kept])
+    *rows, result = dask.compute(lazy[kept], margins[kept], result, scheduler="sync")
+    np.testing.assert_array_equal(result, model.predict_proba(rows[0], base_margin=rows[1]))
+
+
+def test_a_fit_submits_three_tasks_for_each_worker_however_many_partitions(client, monkeypatch):
+    names, submit = [], client.submit
+    monkeypatch.setattr(client, "submit", lambda *a, **k: names.append(a[1]) or submit(*a, **k))
+    X, y = data()
+    model = regressor().fit(placed(client, X, range(40, 2000, 40), [0, 1] * 25), y)
+    assert sorted(names) == sorted(["count_rows", "open_session", "train"] * 2)
+    assert fingerprint(model) == unbroken()
+
+
 def test_two_fits_at_once_on_one_thread_workers(client, tmp_path):
     X, y = halves(client)
     folder = str(tmp_path)
