@@ -24,18 +24,13 @@ def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> da.Array:
     with warnings.catch_warnings(action="ignore"):
         empty = np.asarray(function(*(_sample_row(each) for each in collections)))[:0]
 
-    # The model is a key of its own, so each worker fetches it once for all of its partitions.
-    name = f"gbdist-predict-{uuid.uuid4().hex}"
-    model = dask.delayed(pickle.loads)(cloudpickle.dumps((function, empty)))
-    if all(
-        isinstance(each, da.Array) and each.numblocks[0] == X.numblocks[0] for each in collections
-    ):
-        return _map_blocks(name, model, collections, empty)
-
     blocks = [_blocks(each) for each in collections]
     count = len(blocks[0])
     if any(len(each) != count for each in blocks):
         raise ValueError("X and base_margin must have the same partitions. Repartition one.")
+    # The model is a key of its own, so each worker fetches it once for all of its partitions.
+    name = f"gbdist-predict-{uuid.uuid4().hex}"
+    model = dask.delayed(pickle.loads)(cloudpickle.dumps((function, empty)))
     trailing = (0,) * (empty.ndim - 1)
     layer: dict[Any, Any] = {
         (name, index, *trailing): (_apply, model.key, *(each[index].key for each in blocks))
@@ -45,27 +40,6 @@ def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> da.Array:
     rows = X.chunks[0] if isinstance(X, da.Array) else (math.nan,) * count
     chunks = (rows, *((length,) for length in empty.shape[1:]))
     return da.Array(HighLevelGraph.from_collections(name, layer, inputs), name, chunks, meta=empty)
-
-
-def _map_blocks(name: str, model: Any, arrays: list[da.Array], empty: np.ndarray) -> da.Array:
-    """As a blockwise layer, which Dask fuses with the tasks that make the partitions."""
-    new_axes = {f"result {axis}": length for axis, length in enumerate(empty.shape[1:])}
-    arguments = [model, None]
-    for index, array in enumerate(arrays):
-        arguments += [array, ("row", f"column {index}")[: array.ndim]]
-    options: dict[str, Any] = {
-        "name": name,
-        "new_axes": new_axes,
-        "meta": empty,
-        "align_arrays": False,
-    }
-    options["adjust_chunks"] = {"row": arrays[0].chunks[0]}
-    return da.blockwise(_apply_to_rows, ("row", *new_axes), *arguments, **options)
-
-
-def _apply_to_rows(model: Any, *rows: Any) -> np.ndarray:
-    """Dask hands over a matrix's rows as a list of their blocks, of which there is one."""
-    return _apply(model, *(each[0] if isinstance(each, list) else each for each in rows))
 
 
 def _apply(model: tuple[Callable[..., Any], np.ndarray], X: Any, *more: Any) -> np.ndarray:
