@@ -43,7 +43,7 @@ def boost(
     any_callbacks = group.any(bool(callbacks))
     stopped = start.stopped
 
-    def state_so_far(since: int) -> BoostingState:
+    def state_so_far(since: int = 0) -> BoostingState:
         forest, history = builder.forest(since), evaluation.history(since)
         best = evaluation.best_iteration
         return BoostingState(forest, objective.link, history, best, stopped, patience_start)
@@ -59,7 +59,7 @@ def boost(
         for observer in observers:
             observer(state, state_so_far)
 
-    result = state_so_far(0)
+    result = state_so_far()
     if params.early_stopping_rounds is not None:
         digest = training_digest(data, binned, booster.trainer.scores(), backend)
         result = replace(result, training_digest=digest)
