@@ -218,6 +218,18 @@ def test_prediction_adds_one_task_for_each_partition():
     np.testing.assert_array_equal(result, model.predict_proba(rows[0], base_margin=rows[1]))
 
 
+def test_a_frames_graph_is_built_no_more_often_than_to_compute_it(client, monkeypatch):
+    X, y = data()
+    frame = dd.from_pandas(pd.DataFrame(X, columns=list("abcde")).assign(y=y), npartitions=4)
+    built, build = [], type(frame).__dask_graph__
+    monkeypatch.setattr(type(frame), "__dask_graph__", lambda f: built.append(1) or build(f))
+    model = regressor().fit(frame.drop(columns="y"), frame["y"])
+    assert len(built) <= 1
+    built.clear()
+    model.predict(frame.drop(columns="y"))
+    assert len(built) <= 1
+
+
 def test_a_fit_submits_three_tasks_for_each_worker_however_many_partitions(client, monkeypatch):
     names, submit = [], client.submit
     monkeypatch.setattr(client, "submit", lambda *a, **k: names.append(a[1]) or submit(*a, **k))
