@@ -8,7 +8,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,27 +86,35 @@ def with_remedy(error: BaseException) -> str:
     return f"{text}. {remedy}." if remedy and "`ulimit" not in text else text
 
 
-@contextmanager
-def explaining_shortages(work: str, remedy: str) -> Iterator[None]:
-    """Say what to do if `work` runs out of files, threads or memory; `remedy` is for the last.
+@dataclass(frozen=True)
+class ShortageAdvice:
+    """A context that says what to do if `work` runs out of files, threads or memory.
 
     An error from the user's own code is left as it is. So is one that was raised from another,
-    since it has been explained.
+    since it has been explained. It is not a generator, which would slow one row's prediction.
     """
-    try:
-        yield
-    except (MemoryError, OSError, RuntimeError) as error:
-        is_ours = _packages_passed(error) <= _OUR_LIBRARIES | sys.stdlib_module_names
-        if isinstance(error, MemoryShortage) or error.__cause__ is not None or not is_ours:
-            raise
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+
+    work: str
+    remedy: str  # For a lack of memory.
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None or isinstance(error, MemoryShortage) or error.__cause__ is not None:
+            return
+        if not _packages_passed(error) <= _OUR_LIBRARIES | sys.stdlib_module_names:
+            return
+        if isinstance(error, MemoryError) or (
+            isinstance(error, OSError) and error.errno == errno.ENOMEM
+        ):
             detail = "" if str(error) in ("", "std::bad_alloc") else f" ({str(error).rstrip('.')})"
-            raise MemoryShortage(f"Out of memory while {work}{detail}. {remedy}") from error
-        if (text := with_remedy(error)) == str(error):
-            raise
-        if isinstance(error, OSError):
-            raise OSError(error.errno, text.partition("] ")[2]) from error
-        raise RuntimeError(text) from error
+            message = f"Out of memory while {self.work}{detail}. {self.remedy}"
+            raise MemoryShortage(message) from error
+        if isinstance(error, OSError | RuntimeError) and (text := with_remedy(error)) != str(error):
+            if isinstance(error, OSError):
+                raise OSError(error.errno, text.partition("] ")[2]) from error
+            raise RuntimeError(text) from error
 
 
 def _packages_passed(error: BaseException) -> set[str]:

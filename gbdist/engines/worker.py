@@ -9,7 +9,6 @@ from typing import Any
 
 import cloudpickle
 
-from gbdist._resources import explaining_shortages
 from gbdist._warnings import redirect_warnings
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError, init_process_group_async
@@ -22,7 +21,7 @@ from gbdist.engines.protocol import Finished, Send
 from gbdist.model.model import Model
 from gbdist.training.context import WorkerContext
 from gbdist.training.group import Group
-from gbdist.training.memory import ROWS_REMEDY
+from gbdist.training.memory import TRAINING_ADVICE
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.progress import Observer
 from gbdist.training.worker import train_worker
@@ -88,7 +87,7 @@ class Worker:
         try:
             if context.device is not None:
                 network |= {"device": context.device, "needs_sync": needs_sync, "_gpu_lock": lock}
-            with redirect_warnings(send), explaining_shortages("training", ROWS_REMEDY):
+            with redirect_warnings(send), TRAINING_ADVICE:
                 if context.world_size > 1:
                     asyncio.run(self._join(store, network))
                 with self._comm or nullcontext():

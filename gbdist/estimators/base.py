@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import partial
 from inspect import isawaitable
@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from gbdist import engines
-from gbdist._resources import CHECKED_BYTES, explaining_shortages, require_memory
+from gbdist._resources import CHECKED_BYTES, ShortageAdvice, require_memory
 from gbdist.backends import open_backend
 from gbdist.backends.protocol import Backend, Floats
 from gbdist.data.checks.alignment import check_alignment
@@ -33,10 +33,12 @@ from gbdist.model.model import History, Model, Task
 from gbdist.numerics.links import apply_link
 from gbdist.training.agreement import shared_errors, warning_once
 from gbdist.training.group import Group
-from gbdist.training.memory import ROWS_REMEDY
+from gbdist.training.memory import TRAINING_ADVICE
 from gbdist.training.params import CommonParams, RunConfig
 
-_PREDICTING = "predicting", "Pass X in batches of rows, or as a Dask collection."
+_PREDICTION_ADVICE = ShortageAdvice(
+    "predicting", "Pass X in batches of rows, or as a Dask collection."
+)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -131,7 +133,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
                 "comm must be a communicator from gbdist.distributed.init_process_group; "
                 f"got {type(comm).__name__}."
             )
-        with warning_once(Group(comm)), explaining_shortages("training", ROWS_REMEDY):
+        with warning_once(Group(comm)), TRAINING_ADVICE:
             with shared_errors(Group(comm)):
                 # By field, since the constructor of a user's subclass may take other parameters.
                 given = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -283,7 +285,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         model = self._fitted()
         if engines.is_lazy(X):
             return engines.map_rows(self.apply, X)
-        with self._predicting(X, 4 * model.best_forest.n_trees) as (matrix, backend):
+        matrix = self._read(X, 4 * model.best_forest.n_trees)
+        with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
             return backend.apply(model.best_forest, matrix)
 
     def shap_values(self, X: Any) -> Any:
@@ -304,7 +307,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             return engines.map_rows(self.shap_values, X)
         # Unused columns stay zero, and take no memory if they fill whole pages.
         row_bytes = model.forest.n_outputs * min(8 * (model.schema.n_features + 1), mmap.PAGESIZE)
-        with self._predicting(X, row_bytes) as (matrix, backend):
+        matrix = self._read(X, row_bytes)
+        with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
             values = backend.shap_values(model.best_forest, matrix)
         return values[:, 0] if model.forest.n_outputs == 1 else values
 
@@ -322,7 +326,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         if engines.is_lazy(X):
             aligned = () if base_margin is None else (base_margin,)
             return engines.map_rows(partial(self._score, finish), X, *aligned)
-        with self._predicting(X, _score_bytes(model)) as (matrix, backend):
+        matrix = self._read(X, _score_bytes(model))
+        with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
             margins = self._margins(base_margin, X, matrix)
             return finish(backend.predict(model.best_forest, matrix, margins))
 
@@ -330,11 +335,10 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         model = self._fitted()
         if engines.is_lazy(X):
             raise TypeError("Staged predictions need X in memory. Pass X.compute().")
-        matrix = to_matrix(X, model.schema, type(self).__name__)
-        _require_result_memory(matrix, _score_bytes(model))
+        matrix = self._read(X, _score_bytes(model))
 
         def stages(scores: Floats | None) -> Iterator[Any]:
-            with explaining_shortages(*_PREDICTING), self._backend(X, matrix) as backend:
+            with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
                 for forest in inspection.stages(model):
                     scores = backend.predict(forest, matrix, scores)
                     yield finish(scores.copy())
@@ -348,14 +352,14 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         margins = read_margins(base_margin, matrix.shape[0])
         return check_margins(margins, self.model_.forest.n_outputs)
 
-    @contextmanager
-    def _predicting(self, X: Any, row_bytes: int) -> Iterator[tuple[Matrix, Backend]]:
-        """`row_bytes` is the least memory that a row's result takes."""
-        with explaining_shortages(*_PREDICTING):
+    def _read(self, X: Any, row_bytes: int) -> Matrix:
+        """The rows to predict, if their results fit in memory at `row_bytes` each."""
+        with _PREDICTION_ADVICE:
             matrix = to_matrix(X, self.model_.schema, type(self).__name__)
-            _require_result_memory(matrix, row_bytes)
-            with self._backend(X, matrix) as backend:
-                yield matrix, backend
+        if (needed := matrix.shape[0] * row_bytes) > CHECKED_BYTES:
+            what = f"The results for {matrix.shape[0]:,} rows, at {row_bytes:,} bytes each,"
+            require_memory(needed, what, _PREDICTION_ADVICE.remedy)
+        return matrix
 
     def _backend(self, X: Any, matrix: Matrix) -> closing[Backend]:
         # One row needs one thread, and counting the cores would take longer than the row.
@@ -366,9 +370,3 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 def _score_bytes(model: Model) -> int:
     """Several outputs are copied once, from their order by output to the result's by row."""
     return 8 if model.forest.n_outputs == 1 else 16 * model.forest.n_outputs
-
-
-def _require_result_memory(matrix: Matrix, row_bytes: int) -> None:
-    if (needed := matrix.shape[0] * row_bytes) > CHECKED_BYTES:
-        what = f"The results for {matrix.shape[0]:,} rows, at {row_bytes:,} bytes each,"
-        require_memory(needed, what, _PREDICTING[1])

@@ -11,6 +11,7 @@ from gbdist._resources import (
     CHECKED_BYTES,
     MemoryLimit,
     MemoryShortage,
+    ShortageAdvice,
     describe_excess,
     memory_limits,
 )
@@ -25,6 +26,7 @@ ROWS_REMEDY = (
     "rows over more machines."
 )
 BINS_REMEDY = "Lower max_bin, or use fewer columns, or fewer workers on each machine."
+TRAINING_ADVICE = ShortageAdvice("training", ROWS_REMEDY)
 
 _SCORE_BYTES = 8
 _DERIVATIVE_BYTES = 8

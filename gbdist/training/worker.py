@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from gbdist import __version__
-from gbdist._resources import explaining_shortages
+from gbdist._resources import ShortageAdvice
 from gbdist.backends import open_backend
 from gbdist.data.shard import Shard
 from gbdist.model.model import Model
@@ -15,7 +15,7 @@ from gbdist.training.boosting import boost
 from gbdist.training.checkpoint.checkpointer import Checkpointer
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
-from gbdist.training.memory import BINS_REMEDY, ROWS_REMEDY
+from gbdist.training.memory import BINS_REMEDY, ROWS_REMEDY, TRAINING_ADVICE
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.prepare.datasets import TrainingData, prepare
 from gbdist.training.progress import BoostingState, Observer
@@ -38,7 +38,7 @@ def train_worker(
     """
     group = context.group
     verbose, callbacks = group.rank == 0 and config.verbose, config.callbacks or ()
-    with aborting(group), explaining_shortages("training", ROWS_REMEDY), ExitStack() as stack:
+    with aborting(group), TRAINING_ADVICE, ExitStack() as stack:
         require_equal(group, _facts(params, shard))
         checkpointer = Checkpointer(params, config, group, context.restart_from, report)
         stack.enter_context(checkpointer)
@@ -50,7 +50,7 @@ def train_worker(
             binned = bin_rows(params, data, backend, start, with_digest=checkpointer.is_on)
             checkpointer.resume(binned.data)
             observers = [checkpointer.add_round, *observers, *bars]
-            with explaining_shortages(*_describe_boosting(data, binned)):
+            with _boosting_advice(data, binned):
                 state = boost(params, data, binned, backend, start, callbacks, observers)
         checkpointer.save(state)
     return _make_model(params, data, state)
@@ -67,12 +67,12 @@ def _facts(params: TrainParams, shard: Shard) -> dict[str, Any]:
     }
 
 
-def _describe_boosting(data: TrainingData, binned: BinningResult) -> tuple[str, str]:
+def _boosting_advice(data: TrainingData, binned: BinningResult) -> ShortageAdvice:
     """The sizes that decide the memory of the rounds, and the remedy for the largest."""
     rows, outputs, bins = data.targets.n_rows, data.objective.n_outputs, len(binned.data.bins.edges)
     work = f"growing trees on {rows:,} rows, with {outputs:,} output(s) and {bins:,} bins"
     # A bin takes as much as a row's score and derivatives, and a tree keeps several histograms.
-    return work, BINS_REMEDY if 8 * bins > rows * outputs else ROWS_REMEDY
+    return ShortageAdvice(work, BINS_REMEDY if 8 * bins > rows * outputs else ROWS_REMEDY)
 
 
 def _make_model(params: TrainParams, data: TrainingData, state: BoostingState) -> Model:

@@ -21,7 +21,7 @@ import scipy.sparse
 from distributed import Client, futures_of, wait
 
 from benchmarks.faults.launched import DASK_SETTINGS
-from gbdist import GBDistClassifier, GBDistRanker
+from gbdist import GBDistClassifier, GBDistRanker, _resources
 from gbdist.distributed import DistributedError
 from gbdist.engines.dask import internals, partitions
 from gbdist.gpu import GpuError
@@ -228,6 +228,22 @@ def test_a_frames_graph_is_built_no_more_often_than_to_compute_it(client, monkey
     built.clear()
     model.predict(frame.drop(columns="y"))
     assert len(built) <= 1
+
+
+def test_scores_that_cannot_fit_on_the_workers_are_refused(client):
+    def swap(checked_bytes, limits):
+        from gbdist.training import memory
+
+        memory.CHECKED_BYTES = checked_bytes
+        memory.memory_limits = limits
+
+    X, _ = data()
+    client.run(swap, 0, lambda: [("machine", 10**6, "the machine's memory")])
+    try:
+        with pytest.raises(MemoryError, match=r"2,000 rows x 2,000 classes.*GBDistRegressor"):
+            GBDistClassifier(device="cpu").fit(placed(client, X, [900], [0, 1]), np.arange(2000))
+    finally:
+        client.run(swap, _resources.CHECKED_BYTES, _resources.memory_limits)
 
 
 def test_a_fit_submits_three_tasks_for_each_worker_however_many_partitions(client, monkeypatch):
