@@ -144,6 +144,7 @@ def test_a_queue_outlasts_the_timeout_while_the_fit_ahead_makes_progress(gpus):
 @pytest.mark.parametrize("device", ["cuda:1", BOTH], ids=["one", "both"])
 def test_a_stuck_holder_is_a_timeout_with_the_cause_and_the_remedy(gpus, device):
     message = "waiting for cuda:1.*take turns.*not finished a round.*raise timeout"
+    fit(device)  # Compiles the kernels, which the short timeout below has no room for.
     with (
         running_fit("cuda:1", is_stuck=True),
         pytest.raises(DistributedTimeoutError, match=message),

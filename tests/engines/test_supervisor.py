@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from gbdist._warnings import WarningRecord
+from gbdist._warnings import GBDistRuntimeWarning, GBDistUserWarning, WarningRecord
 from gbdist.distributed import DistributedError
 from gbdist.engines.failures import Failure, WorkerLost
 from gbdist.engines.protocol import Finished
@@ -91,9 +91,9 @@ def test_a_warning_comes_once_over_all_ranks_and_attempts_at_the_callers_line():
     with warnings.catch_warnings(record=True, action="always") as shown:
         line, _ = inspect.currentframe().f_lineno, Supervisor(engine, 1).run()
     assert [(each.category, each.filename, each.lineno) for each in shown] == [
-        (UserWarning, __file__, line),
+        (GBDistUserWarning, __file__, line),
         (FutureWarning, "f.py", 7),
-        (RuntimeWarning, __file__, line),
+        (GBDistRuntimeWarning, __file__, line),
     ]
 
 

@@ -196,6 +196,7 @@ class _Walker:
         attributes = dict(getattr(value, "__dict__", {}))
         if "__wrapped__" in attributes:
             attributes = {"func": attributes["__wrapped__"]}
+        attributes.pop("__signature__", None)  # A ufunc caches it when it is first inspected.
         if "_kwargs" in attributes:  # All of a scorer's keywords count, whatever the code names.
             attributes["_kwargs"] = partial(dict, **attributes["_kwargs"])
         return str(getattr(value, "__name__", type(value).__name__)), attributes
