@@ -115,16 +115,7 @@ class Evaluation:
                 f"Early stopping kept only the first round, because {metric.name} on {name} was "
                 f"never finite (last {last}). Choose another eval_metric."
             )
-        elif (
-            self._loss is not None
-            and 5 * self.best_iteration < len(self._rounds)  # Noise may delay the best a little.
-            and all(
-                _as_loss(metric, values[-1]) >= _as_loss(metric, first)
-                for values in self._rounds[len(self._rounds) // 5 + 1 :]
-            )
-            and _as_loss(metric, last) > _as_loss(metric, first)
-            and _as_loss(self._loss, *measure([self._loss], self._group)) < self._first_loss
-        ):
+        elif self._only_worsened(metric) and self._loss and self._has_improved(self._loss):
             better = "higher" if metric.greater_is_better else "lower"
             warn(
                 f"Early stopping kept only {self.best_iteration + 1} round(s), because "
@@ -132,6 +123,20 @@ class Evaluation:
                 f"as better. Yet {self._loss.name} improved. Choose another eval_metric, or have "
                 "your function return (name, value, higher_is_better)."
             )
+
+    def _only_worsened(self, deciding: Metric) -> bool:
+        losses = [_as_loss(deciding, values[-1]) for values in self._rounds]
+        settled = len(losses) // 5 + 1  # Noise may delay the best round a little.
+        # A built-in metric has the right direction, so a step or two of it are just a few rows.
+        is_built_in = isinstance((self._params.eval_metric or [""])[-1], str)
+        return (
+            min(losses[settled:], default=losses[0]) >= losses[0]
+            and losses[-1] > losses[0]
+            and len(set(losses)) > (3 if is_built_in else 1)
+        )
+
+    def _has_improved(self, loss: Metric) -> bool:
+        return _as_loss(loss, *measure([loss], self._group)) < self._first_loss
 
     def history(self, since: int) -> History:
         history: History = {rows.name: {} for rows in self._sets}

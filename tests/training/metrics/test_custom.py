@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from sklearn import metrics
+from sklearn.datasets import load_iris
 
 from gbdist import GBDistClassifier, GBDistRegressor
 
@@ -105,3 +106,9 @@ def test_a_metric_that_runs_against_the_loss_is_a_warning(labels, metric, n_work
 def test_a_score_that_is_only_recorded_is_no_warning():
     model = fit("two", lambda y, p: metrics.roc_auc_score(y, p), early_stopping_rounds=None)
     assert model.n_iter_ == 30
+
+
+def test_a_built_in_metric_that_one_row_moves_is_no_warning():
+    options = {"early_stopping_rounds": 10, "validation_fraction": 0.2, "learning_rate": 0.5}
+    model = GBDistClassifier(eval_metric="error", **options).fit(*load_iris(return_X_y=True))
+    assert model.best_iteration_ == 0 and curve(model)[1][-1] > curve(model)[1][0]
