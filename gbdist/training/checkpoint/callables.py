@@ -6,13 +6,14 @@ globals and attributes. Of an object, a module or a dict of settings, only the e
 code names count. Libraries' functions count by their names and closures.
 
 Values that change during the fit, such as counters and logs, are state and not settings. They are
-left out. Two descriptions are compared on the paths that both have.
+left out, and so are start times. Two descriptions are compared on the paths that both have.
 """
 
 import dis
 import hashlib
 import inspect
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -42,6 +43,9 @@ _MAX_ITEMS = 64  # A larger collection gets one digest.
 _LIBRARIES = sys.stdlib_module_names | {"gbdist", "numpy", "scipy", "sklearn"}
 _ENTRY_POINTS = {"__call__", "forward", "greater_is_better"}
 _READS_ALL_KEYS = {"items", "values", "**"}
+_READS_ALL_ATTRIBUTES = {"vars", "__dict__", "asdict", "astuple"}
+_TIMERS = {"monotonic", "perf_counter", "default_timer"}
+_RECENT_SECONDS = 24 * 3600
 _MUTATORS = {"append", "appendleft", "clear", "extend", "insert", "setdefault", "update"}
 # These instructions depend on how the source is laid out, and not on what it does.
 _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
@@ -109,7 +113,7 @@ class _Walker:
         return self._description
 
     def _visit(self, path: str, value: Any, depth: int) -> None:
-        if path in self._skipped or depth > _MAX_DEPTH:
+        if path in self._skipped or depth > _MAX_DEPTH or self._is_start_time(value):
             return
         if _is_array(value):
             if path not in self._arrays:
@@ -127,6 +131,20 @@ class _Walker:
             self._description[path], parts = self._take_apart(value)
             for name, part in parts.items():
                 self._visit(f"{path}{SEPARATOR}{name}", part, depth + 1)
+
+    def _is_start_time(self, value: Any) -> bool:
+        """Whether the value is a recent reading of a clock that the code reads too.
+
+        A rerun has another, as when a metric logs the time that has passed.
+        """
+        if type(value) is not float or value == round(value, 4):
+            return False
+        if "time" in self._names and 0 <= time.time() - value < _RECENT_SECONDS:
+            return True
+        # Timers count from the machine's start, so a day back could reach ordinary small numbers.
+        now = time.perf_counter()
+        is_recent = 0 <= now - value < min(_RECENT_SECONDS, now / 2)
+        return is_recent and not self._names.isdisjoint(_TIMERS)
 
     def _take_apart(self, value: Any) -> tuple[str, Mapping[Any, Any]]:
         """What kind of thing the value is, and its parts by name."""
@@ -160,7 +178,10 @@ class _Walker:
             return "a module or class", self._attributes(value, self._names)
         if callable(value) and self._is_library(type(value).__module__):
             return self._library_callable(value)
-        parts = self._attributes(value, self._names)
+        names = self._names
+        if not names.isdisjoint(_READS_ALL_ATTRIBUTES):
+            names = names | set(getattr(value, "__dict__", ()))
+        parts = self._attributes(value, names)
         if "super" in self._names:
             parts |= {f"base {n}": base for n, base in enumerate(type(value).__mro__[1:-1])}
         return "an object", parts

@@ -17,7 +17,7 @@ from tests.training.checkpoint.support import crashed, rerun
 X, y = data()
 
 IMPORTS = """
-import argparse, dataclasses, enum, functools, logging, pathlib, threading, types
+import argparse, dataclasses, enum, functools, logging, pathlib, threading, time, types
 import numpy as np, pandas as pd, polars as pl
 from functools import partial
 from sklearn.metrics import make_scorer, mean_pinball_loss
@@ -49,6 +49,9 @@ SETTINGS = {
     "frame": "D = pd.DataFrame({'w': [VALUE], 's': ['a']})\ndef f(y, p): return y * D.w",
     "polars": "D = pl.DataFrame({'w': [VALUE]})\ndef f(y, p): return y * D['w']",
     "namespace": "A = argparse.Namespace(q=VALUE)\ndef g(a): return a.q\ndef f(y, p): return g(A)",
+    "vars": "A = argparse.Namespace(q=VALUE)\ndef f(y, p): return p(y, **vars(A))",
+    "__dict__": "A = argparse.Namespace(q=VALUE)\ndef f(y, p): return p(y, **A.__dict__)",
+    "beside a timer": "Q = 1 + VALUE / 7\ndef f(y, p): return Q, time.perf_counter()",
     "module": "m = types.ModuleType('conf'); m.Q = VALUE\ndef f(y, p): return m.Q",
     "enum": "E = enum.Enum('E', 'a b')\nM = E.a if VALUE < 0.5 else E.b\ndef f(y, p): return M",
     "ufunc": "g = np.sin if VALUE < 0.5 else np.cos\ndef f(y, p): return g(y)",
@@ -98,6 +101,8 @@ NOT_SETTINGS = {
     "own path": "__file__ = 'VALUE'\ndef f(y, p): print(__file__)",
     "log file": "P = pathlib.Path('VALUE')\ndef f(y, p): return P.name and y",
     "logger": "L = logging.getLogger('VALUE'); K = threading.Lock()\ndef f(y, p): L.info(K)",
+    "start time": "T = time.time() // 1 - VALUE - 1e-5\ndef f(y, p): print(time.time() - T)",
+    "timer": "T = time.monotonic() // 1 - VALUE - 1e-5\ndef f(y, p): print(time.monotonic() - T)",
     "global counter": "n = VALUE\ndef f(y, p):\n    global n\n    if y is None: n += 1",
     "rare log": "log = [VALUE]\ndef f(y, p):\n    if y is None: log.append(p)",
     "counter": "n = [VALUE]\ndef f(y, p): n[0] += 1",
