@@ -20,6 +20,7 @@ FEWEST_IDS = 30
 _FEWEST_NUMBERS = 5
 
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_OPEN_RANGE = re.compile(r"[<>≤≥]=? ?[0-9]+|[0-9]+ ?\+")  # Such as "3+" after 0, 1 and 2.
 _SEPARATOR = "[,. '_\N{RIGHT SINGLE QUOTATION MARK}\N{ARABIC THOUSANDS SEPARATOR}]"
 _POINT = "[.,\N{ARABIC DECIMAL SEPARATOR}]"
 _SEPARATED = re.compile(rf"\d(?!\.\d*\D*$){_SEPARATOR}\d")  # By more than a decimal point.
@@ -104,7 +105,7 @@ def diagnose_classes(counts: Mapping[Level, int]) -> str | None:
     if not cells:
         return None
     # A rare word among numbers is a stray cell, such as a repeated header.
-    words = [name for name in classes if not _is_plain_number(name)]
+    words = [c for c in classes if not (_is_plain_number(c) or _OPEN_RANGE.fullmatch(str(c)))]
     are_stray = len(classes) - len(words) >= 2 and sum(map(counts.__getitem__, words)) < n_rows / 50
     gaps = [name for name in words if is_gap(name) and (name != "-" or "+" not in counts)]
     if junk := words if are_stray else gaps:
@@ -210,7 +211,8 @@ def _are_codes(levels: Sequence[Level], n_cells: int | None) -> bool:
     widths, rows_each = set(map(len, digits)), (n_cells or 100 * len(levels)) / len(levels)
     if any(cell[0] == "0" and len(cell) > 1 for cell in digits):
         return True
-    if widths == {5} and rows_each >= 2:
+    are_round = _mostly([cell for cell in digits if cell.endswith("00")], digits)  # As prices are.
+    if widths == {5} and rows_each >= 2 and not are_round:
         return True
     # A reader would have parsed a column of nothing but digits, unless it was told not to.
     is_clean = all(isinstance(level, str) and level.isdigit() for level in levels)

@@ -60,6 +60,11 @@ def test_junk_among_numbers_of_any_spread(numbers):
     assert "such as '?' are no numbers" in message
 
 
+def test_round_amounts_of_five_digits_are_not_zip_codes():
+    (message,) = fit_warnings(frame(with_junk(drawn(range(30_000, 90_000, 1000)), "?")))
+    assert "such as '?' are no numbers" in message
+
+
 FORMATS = {
     "thousands": ("{:,.2f}".format, "thousands separator"),
     "whole thousands": ("{:,.0f}".format, "thousands separator"),
@@ -248,6 +253,11 @@ def test_misread_classes(y, expected):
 )
 def test_ordinary_classes_are_quiet(classes):
     assert not label_warnings(drawn(classes))
+
+
+@pytest.mark.parametrize("last", ["3+", ">2", ">= 3"])
+def test_a_rare_open_range_is_a_class(last):
+    assert not label_warnings(with_junk(drawn(["0", "1", "2"]), *[last] * 4))
 
 
 def test_an_error_about_text_among_numbers_names_the_offending_cell():
