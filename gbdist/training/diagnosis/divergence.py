@@ -99,8 +99,9 @@ def why_totals_are_off(forest: Forest, params: TrainParams, data: TrainingData) 
     noise = 3 / math.sqrt(information or 1e-300)  # Of a step from few, or well fitted, rows.
     if params.learning_rate >= 1 or abs(due) <= unit * max(_FAR_OFF, noise):
         return None
+    # A step is limited, so its size does not tell how far off they are.
     return (
-        f"they are too {'low' if due > 0 else 'high'} on average, by {abs(due):.2g} or so in the "
-        "raw score. With base_margin a fit has no intercept, and its rounds have not made up for "
-        "that. Set margin_intercept=True, or train for more rounds."
+        f"they are too {'low' if due > 0 else 'high'} on average. With base_margin a fit has no "
+        "intercept, and its rounds have not made up for that. Set margin_intercept=True, or train "
+        "for more rounds."
     )
