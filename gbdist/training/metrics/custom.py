@@ -44,7 +44,7 @@ class CustomMetric:
             y = labels if classes is None else classes[labels.astype(np.intp)]
             return float(function(_estimator_for(classes), predictions, y, **options))
         if _is_from_sklearn(function) and self.name in _OF_CLASSES and classes is not None:
-            predictions = _likeliest(predictions)
+            labels, predictions = classes[labels.astype(np.intp)], classes[_likeliest(predictions)]
         result: Any = function(labels, predictions, **options)
         match result:
             case (str(name), value, bool() | np.bool_() as greater_is_better):

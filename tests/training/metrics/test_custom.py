@@ -112,3 +112,10 @@ def test_a_built_in_metric_that_one_row_moves_is_no_warning():
     options = {"early_stopping_rounds": 10, "validation_fraction": 0.2, "learning_rate": 0.5}
     model = GBDistClassifier(eval_metric="error", **options).fit(*load_iris(return_X_y=True))
     assert model.best_iteration_ == 0 and curve(model)[1][-1] > curve(model)[1][0]
+
+
+@pytest.mark.parametrize("classes", [[1, 2], ["no", "yes"]])
+def test_a_metric_of_predicted_classes_gets_the_classes_themselves(classes):
+    y, metric = np.where(VALUES > 1, *classes), partial(metrics.f1_score, pos_label=classes[0])
+    model = GBDistClassifier(n_estimators=9, eval_metric=metric).fit(X, y, eval_set=[(X, y)])
+    assert curve(model)[1][-1] == metric(y, model.predict(X))
