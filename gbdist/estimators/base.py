@@ -137,7 +137,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             with shared_errors(Group(comm)):
                 # By field, since the constructor of a user's subclass may take other parameters.
                 given = {field.name: getattr(self, field.name) for field in fields(self)}
-                given = saved_settings.for_new_fit(given, has_comm=comm is not None)
+                given = saved_settings.for_new_fit(given)
                 params = make_train_params(self._task, given, vars(self).get("model_"))
                 config = make_run_config(given)
                 shard = Shard((train,), eval_parts(*evals))

@@ -51,25 +51,24 @@ def mark(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """A file's parameters, for the estimator that it is loaded into."""
     marked = dict(parameters)
     for name, default in _DEFAULTS.items():
-        if (value := parameters.get(name, default)) != default:
+        value = parameters.get(name, default)
+        if value != default and not _only_holds_back(name, value):
             marked[name] = _MARKED[type(value)](value) if type(value) in _MARKED else default
     return marked
 
 
-def for_new_fit(parameters: Mapping[str, Any], has_comm: bool) -> dict[str, Any]:
+def _only_holds_back(name: str, value: Any) -> bool:
+    """Whether the setting asks less of this machine than the default, as a program may intend."""
+    if name == "n_jobs":
+        return type(value) is int and value <= engines.thread_count(None)
+    return (name, value) == ("device", "cpu")
+
+
+def for_new_fit(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters, with defaults in place of the settings that came from a file."""
     saved = {name: parameters[name] for name in _DEFAULTS if isinstance(parameters[name], FromFile)}
     result = {**parameters, **{name: _DEFAULTS[name] for name in saved}}
-    # These two only hold a fit back, and a program may count on that.
-    if saved.get("device") == "cpu" and not has_comm:
-        result["device"] = "cpu"
-    if isinstance(saved.get("n_jobs"), int):
-        result["n_jobs"] = min(int(saved["n_jobs"]), engines.thread_count(None))
-    missed = [
-        f"{name}={saved[name]!r}"
-        for name in ("checkpoint_dir", "device")
-        if name in saved and (name, saved[name]) != ("device", "cpu")
-    ]
+    missed = [f"{name}={saved[name]!r}" for name in ("checkpoint_dir", "device") if name in saved]
     if missed:
         warn(
             f"This fit does not use {' or '.join(missed)}, which came from a model file. Give "

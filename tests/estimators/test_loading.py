@@ -57,7 +57,7 @@ def test_a_new_fit_does_not_start_the_authors_workers_but_keeps_to_the_cpu(tmp_p
     with warnings.catch_warnings(action="error"):
         loaded.set_params(callbacks=[lambda state: ranks.add(state.rank)]).fit(X, y)
     used = loaded.model_.parameters
-    assert ranks == {0} and used["device"] == "cpu" and used["n_jobs"] < 10**6
+    assert ranks == {0} and used["device"] == "cpu" and used["n_jobs"] is None
     loaded.set_params(n_workers=2).fit(X, y)
     assert ranks == {0, 1}
 
@@ -66,6 +66,12 @@ def test_a_new_fit_does_not_start_the_authors_workers_but_keeps_to_the_cpu(tmp_p
         return fingerprint(load_model(tmp_path / "model").fit(X[rows], y[rows], comm=comm))
 
     assert run_ranks(fit, 2) == [unbroken()] * 2
+
+
+def test_settings_that_only_hold_a_fit_back_stay_plain_values(tmp_path):
+    loaded = written_elsewhere(tmp_path / "model", n_jobs=1, device="cpu")
+    assert (type(loaded.n_jobs), type(loaded.device)) == (int, str)
+    assert loaded.fit(X, y).model_.parameters["n_jobs"] == 1
 
 
 def test_a_pickle_is_the_estimator_itself_and_keeps_its_folder(tmp_path):
