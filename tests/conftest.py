@@ -5,9 +5,13 @@ from collections import Counter
 
 import pytest
 
+from benchmarks import loopback
+
 pytest_plugins = ["tests.emulator.plugin"]
 
 MAY_SKIP = "real GPU"
+# Collected only in a namespace with just loopback, where engines/test_in_namespace.py runs them.
+IN_NAMESPACE = ("tests/engines/ray", "tests/engines/spark")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For onnxruntime, here and in every child process.
 
@@ -19,6 +23,17 @@ def pytest_addoption(parser):
         help=f"fail a test that skips or xfails, unless its reason holds the words {MAY_SKIP!r}",
     )
     parser.addoption("--file-times", action="store_true", help="show the time of each test file")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_listed = any(collection_path == config.rootpath / folder for folder in IN_NAMESPACE)
+    return (is_listed and not loopback.is_inside()) or None
+
+
+def pytest_runtest_setup(item):
+    # A path on the command line is collected in any case.
+    if item.nodeid.startswith(IN_NAMESPACE) and not loopback.is_inside():
+        pytest.fail("Run this test under `python -m benchmarks.loopback`.", pytrace=False)
 
 
 def _fail_if_skipped(report, config):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from benchmarks import loopback
 from tests.checkout import ROOT, run, search_path
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,7 +46,10 @@ def test_code_runs(page, tmp_path, request):
     # On the first line, which is blank, so that line numbers still hold.
     strict = "import warnings, gbdist; warnings.simplefilter('error', gbdist.GBDistWarning)"
     script.write_text(strict + code)
-    run(sys.executable, script, cwd=tmp_path, PYTHONPATH=search_path(), MPLBACKEND="agg")
+    command = [sys.executable, script]
+    if re.search(r"^(import|from) (pyspark|ray)\b", code, re.MULTILINE):
+        command = loopback.wrap(*command)
+    run(*command, cwd=tmp_path, PYTHONPATH=search_path(), MPLBACKEND="agg")
 
 
 @each_page([page for page in PAGES if code_of(page, "py")])

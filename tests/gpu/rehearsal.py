@@ -7,13 +7,13 @@ Other arguments go to the check, and paths in them must be absolute.
 """
 
 import argparse
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import loopback
 from tests.checkout import ROOT, copy_of_checkout, run
 
 _TOOLS = ["sh", "uname", "g++", "c++", "as", "ld", "ar", "ranlib", "strip"]
@@ -37,9 +37,6 @@ class OfflineMachine:
 
     def check(self, *arguments, gpus=1, capture=True, **variables):
         """Run the check, and return the finished process."""
-        ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-        offline = [shutil.which("unshare"), "--net", *["--map-root-user"] * (os.geteuid() != 0)]
-        offline += ["sh", "-c", f'{ip} link set lo up && exec "$@"', "sh"]
         emulator = ["python3", "-B", "-m", "tests.emulator", gpus]
         check = ["python3", "-m", "benchmarks.gpu_check", *arguments]
         variables |= {
@@ -48,7 +45,7 @@ class OfflineMachine:
             "CMAKE_CXX_COMPILER_LAUNCHER": f"{sys.executable};{ROOT / 'tests' / 'object_cache.py'}",
         }
         return subprocess.run(
-            list(map(str, [*offline, *emulator, *check])),
+            loopback.offline(*emulator, *check),
             cwd=self.tree,
             env={name: str(value) for name, value in variables.items()},
             stdin=subprocess.DEVNULL,

@@ -1,0 +1,6 @@
+"""Fits through Dask, Spark and Ray, beside XGBoost's on the same engine.
+
+An engine's module has `ROWS`, its default size, and `measure(library, folder, options)`. That fits
+the Parquet files of the folder, and returns `seconds` and `log_loss`. If it can, it adds `peak_mb`
+and `idle_mb`, each with a figure for every worker.
+"""
