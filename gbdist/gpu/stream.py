@@ -49,11 +49,18 @@ class Stream:
     device : Device
     timeout : float
         Seconds that any one wait may take.
+
+    Attributes
+    ----------
+    host_copy : callable
+        ``host_copy(target, source)`` fills pinned memory for an upload. One thread is slower at
+        that than the bus, so the stream's user may set a function that has several.
     """
 
     def __init__(self, device: Device, timeout: float) -> None:
         self.device = device
         self.timeout = timeout
+        self.host_copy: Callable[[np.ndarray, np.ndarray], None] = np.copyto
         self._cuda = device.cuda
         _free_finished(device)
         self._handle = device.call(lambda: self._cuda.Stream(non_blocking=True))
@@ -123,7 +130,7 @@ class Stream:
         address = target.ptr
         for piece in _pieces(source):
             staged, pinned_address = self._stage(piece)
-            np.copyto(staged, piece)
+            self.host_copy(staged, piece)
             kind = self._cuda.runtime.memcpyHostToDevice
             self._memcpy(target, address, pinned_address, piece.nbytes, kind)
             address += piece.nbytes
