@@ -9,6 +9,7 @@ from gbdist.engines.failures import Failure, WorkerLost
 from gbdist.model.model import Model
 from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.checkpoint.journal import JournalEntry
+from gbdist.training.progress import RoundState
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Finished:
 
 
 # A rank's last message is `Finished` or a `Failure`. The others may arrive more than once.
-Message = WarningRecord | JournalEntry | Finished | Failure | WorkerLost
+Message = WarningRecord | JournalEntry | RoundState | Finished | Failure | WorkerLost
 Send = Callable[[Message], None]
 
 

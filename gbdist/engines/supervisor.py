@@ -3,7 +3,9 @@
 import math
 import queue
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from gbdist._warnings import GBDistRuntimeWarning, WarningRecord, WarningSink, at_callers_line
 from gbdist.distributed import DistributedError
@@ -12,6 +14,8 @@ from gbdist.engines.failures import Failure, WorkerLost
 from gbdist.engines.protocol import Engine, Finished, Message
 from gbdist.model.model import Model
 from gbdist.training.checkpoint.journal import Journal, JournalEntry
+from gbdist.training.progress import RoundState
+from gbdist.training.progress_bar import progress_bar
 
 # Seconds that the other ranks get to report, once one has finished or has lost a peer.
 _GRACE = 2.0
@@ -20,12 +24,20 @@ _GRACE = 2.0
 class Supervisor:
     """Make one for each fit, on the thread that called `fit`, so that warnings point at that call.
 
-    `max_restarts` is None for an engine whose workers cannot be lost without the caller.
+    `max_restarts` is None for an engine whose workers cannot be lost without the caller. `verbose`
+    and `n_rounds` are for the progress bar of an engine whose rank 0 sends each round's state.
     """
 
-    def __init__(self, engine: Engine, max_restarts: int | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        max_restarts: int | None,
+        verbose: bool | None = False,
+        n_rounds: int = 0,
+    ) -> None:
         self._engine = engine
         self._max_restarts = max_restarts
+        self._progress_bar = partial(progress_bar, verbose, n_rounds)
         self._journal = Journal()
         self._issue: WarningSink = at_callers_line()
         self._issued: set[WarningRecord] = set()
@@ -51,14 +63,21 @@ class Supervisor:
     def _attempt(self) -> Model:
         inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         try:
-            model = self._collect(inbox, self._engine.start(self._journal.checkpoint(), inbox.put))
+            world_size = self._engine.start(self._journal.checkpoint(), inbox.put)
+            with self._progress_bar() as bars:
+                model = self._collect(inbox, world_size, bars)
         except BaseException as error:
             self._engine.stop(error.error if isinstance(error, WorkerLost) else error)
             raise
         self._engine.stop(None)
         return model
 
-    def _collect(self, inbox: queue.SimpleQueue[Message], world_size: int) -> Model:
+    def _collect(
+        self,
+        inbox: queue.SimpleQueue[Message],
+        world_size: int,
+        bars: Sequence[Callable[..., None]],
+    ) -> Model:
         """Read messages until the attempt's outcome is known.
 
         When a rank fails, the others soon fail too, with a `DistributedError` that is only a
@@ -83,6 +102,9 @@ class Supervisor:
                     self._issue(message)
                 case JournalEntry():
                     self._journal.add(message)
+                case RoundState():
+                    for show in bars:
+                        show(message, None)
                 case Finished():
                     pending.discard(message.rank)
                     if message.model is not None:

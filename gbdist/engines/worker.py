@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 
-from gbdist._warnings import redirect_warnings
+from gbdist._warnings import WarningRecord, redirect_warnings
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError, init_process_group_async
 from gbdist.distributed.gpu_lock import GpuLock
@@ -36,6 +37,23 @@ def pickle_fit(params: TrainParams, config: RunConfig) -> bytes:
             "callbacks, objective and eval_metric, so they must not hold locks, open files or "
             "connections. Open those inside the function, or use launcher='threads'."
         ) from error
+
+
+@contextmanager
+def recording_warnings() -> Iterator[Callable[[], list[WarningRecord]]]:
+    """For a process that is one rank's alone: catch the warnings of the user's functions too.
+
+    Gives a function that takes those that have come since it was last called.
+    """
+
+    def take() -> list[WarningRecord]:
+        new = [caught.pop(0) for _ in range(len(caught))]
+        return [WarningRecord(str(w.message), w.category, (w.filename, w.lineno)) for w in new]
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for category in (ImportWarning, ResourceWarning):  # Seldom about the fit.
+            warnings.simplefilter("ignore", category)
+        yield take
 
 
 def local_network() -> dict[str, Any]:

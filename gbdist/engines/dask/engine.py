@@ -15,15 +15,13 @@ from distributed import Client
 from gbdist._warnings import WarningRecord
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError
-from gbdist.distributed.network import make_token
 from gbdist.engines.dask import partitions
 from gbdist.engines.dask.cluster import Cluster, new_key
 from gbdist.engines.dask.partitions import Key
-from gbdist.engines.dask.placement import assign_workers
-from gbdist.engines.dask.tasks import SessionSpec, WorkerResources
 from gbdist.engines.protocol import Send
+from gbdist.engines.remote.placement import assign_workers
+from gbdist.engines.remote.session import SessionSpec, WorkerResources
 from gbdist.engines.worker import pickle_fit
-from gbdist.gpu import features
 from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.parameter_checks import named_gpus
 from gbdist.training.params import RunConfig, TrainParams
@@ -51,7 +49,6 @@ class DaskEngine:
         self._params = params
         self._config = config
         self._datasets = [partitions.fields_of(part) for (part,) in (shard.train, *shard.evals)]
-        self._disabled_features = features.disabled()
         self._cluster = Cluster(self._client, config.timeout, may_restart=config.max_restarts > 0)
         self._futures: list[Any] = []  # Of all the present attempt's tasks.
 
@@ -86,7 +83,7 @@ class DaskEngine:
             send(_NOT_ENCRYPTED)
         self._training: dict[int, Any] = {}  # The futures of ranks that have yet to report.
         store = resources[0].store
-        for rank, context in enumerate(assign_workers(resources, self._config)):
+        for rank, context in enumerate(assign_workers(resources, self._config, "Dask")):
             context = replace(context, restart_from=None if rank else restart_from)
             arguments = self._sessions[rank], self._params, self._config, context, store
             self._training[rank] = self._submit(cluster.ranks[rank], "train", arguments)
@@ -125,7 +122,7 @@ class DaskEngine:
 
     def _open_sessions(self) -> tuple[list[str], list[WorkerResources]]:
         """Choose the ranks and hand each its partitions, which Dask is then free to forget."""
-        cluster = self._cluster
+        cluster, spec = self._cluster, SessionSpec.new(self._config)
         # On another thread: optimizing a frame can itself compute something, and wait for it.
         computing = asyncio.to_thread(partitions.compute, self._client, self._datasets)
         layout, futures = cluster.run(computing, ())
@@ -135,19 +132,12 @@ class DaskEngine:
         shares = partitions.assign(pieces, holders, len(gpus) if gpus else self._config.n_workers)
         # With no rows at all, one rank says so in the usual words.
         shares = shares or {next(iter(holders.values()))[0]: []}
-        cluster.ranks, token, opening = list(shares), make_token(), []
+        cluster.ranks, opening = list(shares), []
         for rank, (address, own) in enumerate(shares.items()):
-            spec = SessionSpec(
-                key=new_key("open_session"),
-                pieces=own,
-                n_datasets=len(self._datasets),
-                token=token,
-                serves_store=rank == 0,
-                wants_gpus=self._config.device != "cpu",
-                disabled_features=self._disabled_features,
-            )
-            inputs = (futures[key] for key in partitions.keys_of(own))
-            opening.append(self._submit(address, "open_session", (spec,), *inputs, key=spec.key))
+            key = new_key("open_session")
+            arguments = key, spec, rank, own, len(self._datasets)
+            inputs = (futures[each] for each in partitions.keys_of(own))
+            opening.append(self._submit(address, "open_session", arguments, *inputs, key=key))
         return [future.key for future in opening], cluster.results(opening, cluster.ranks)
 
     def _count_rows(

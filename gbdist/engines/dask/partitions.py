@@ -4,13 +4,10 @@ A partition of X stays where it is. Labels, weights and the like are small, may 
 otherwise, and come to it.
 """
 
-import copy
-import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -19,12 +16,9 @@ import dask.array as da
 import numpy as np
 from distributed import Client, futures_of
 
-from gbdist.data import scratch
-from gbdist.data.encoding import encode
-from gbdist.data.schema import Schema
-from gbdist.data.shard import ARGUMENT_NAMES, Part, Shard
-from gbdist.data.table import CategoricalFeatures
+from gbdist.data.shard import ARGUMENT_NAMES, Part
 from gbdist.engines.lazy import is_lazy
+from gbdist.engines.remote.shares import choose_owners
 
 Key = Any
 # For the training set and then each eval set, the keys of each field's partitions, in order.
@@ -107,19 +101,15 @@ def assign(
 ) -> dict[str, list[Piece]]:
     """The pieces of each worker that gets any, in rank order. Only `limit` makes X move."""
     held: Counter[str] = Counter()
-    for piece in pieces:
-        held.update(dict.fromkeys(holders[piece.sources["X"][0]], piece.n_rows))
-    chosen = {worker for worker, _ in held.most_common(limit)}
-    shares: dict[str, list[Piece]] = {}
-    load: Counter[str] = Counter()
-    owners: dict[Key, str] = {}
+    sizes: Counter[Key] = Counter()
     for piece in pieces:
         key = piece.sources["X"][0]
-        if key not in owners:
-            candidates = chosen.intersection(holders[key]) or chosen
-            owners[key] = min(sorted(candidates), key=load.__getitem__)
-        shares.setdefault(owners[key], []).append(piece)
-        load[owners[key]] += piece.n_rows
+        sizes[key] += piece.n_rows
+        held.update(dict.fromkeys(holders[key], piece.n_rows))
+    owners = choose_owners(sizes, holders, [worker for worker, _ in held.most_common(limit)])
+    shares: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        shares.setdefault(owners[piece.sources["X"][0]], []).append(piece)
     return shares
 
 
@@ -139,30 +129,6 @@ def make_parts(
         }
         datasets[piece.dataset].append(Part(**fields, position=piece.position))
     return datasets
-
-
-def take_over(datasets: list[list[Part]], categorical: CategoricalFeatures) -> Shard:
-    """Copy the parts into memory that the fit can free, dropping each partition in turn."""
-    for parts in datasets:
-        # The fit finds a fault in the input again, and raises it on every rank.
-        with suppress(ValueError, TypeError):
-            for index in range(len(parts)):
-                parts[index] = _in_scratch(parts[index].read(categorical))
-                if pyarrow := sys.modules.get("pyarrow"):
-                    pyarrow.default_memory_pool().release_unused()
-    train, *evals = map(tuple, datasets)
-    return Shard(train, tuple(evals))
-
-
-def _in_scratch(part: Part) -> Part:
-    table = part.X
-    if not isinstance(table.data, np.ndarray | dict):
-        return part
-    numbers = encode([replace(table, categories={})], Schema(table.n_columns))
-    assert isinstance(numbers, np.ndarray)
-    # A column may be a view that would keep its whole frame alive.
-    columns = {name: copy.copy(getattr(part, name)) for name in ARGUMENT_NAMES if name != "X"}
-    return replace(part, X=replace(table, data=scratch.copy(numbers)), **columns)
 
 
 def _rows(partition: Any, start: int, count: int) -> Any:

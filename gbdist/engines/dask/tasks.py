@@ -5,30 +5,24 @@ So however the client releases that task, by ending the fit, by Ctrl-C or by dyi
 and the memory is freed.
 """
 
-import socket
 import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from distributed import Status, get_worker, secede
 from distributed.comm import get_address_host
 
-from gbdist import gpu
-from gbdist._warnings import redirect_warnings
 from gbdist.data.shard import Part
-from gbdist.distributed import DistributedError, MemoryStore, TCPStore
-from gbdist.distributed.config import resolve_config
-from gbdist.distributed.network import LOOPBACK, Network, split_address
+from gbdist.distributed import DistributedError
+from gbdist.distributed.network import LOOPBACK
 from gbdist.distributed.timeouts import SLICE
-from gbdist.engines.cores import CpuLimits
 from gbdist.engines.dask import internals
-from gbdist.engines.dask.partitions import Piece, keys_of, make_parts, take_over
+from gbdist.engines.dask.partitions import Piece, keys_of, make_parts
 from gbdist.engines.failures import Failure
 from gbdist.engines.protocol import Finished, Message
-from gbdist.engines.worker import Worker
-from gbdist.gpu import features
+from gbdist.engines.remote.session import RankSession, SessionSpec, StoreAddress, WorkerResources
+from gbdist.engines.remote.shares import take_over
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
 from gbdist.training.params import RunConfig, TrainParams
@@ -37,105 +31,57 @@ from gbdist.training.params import RunConfig, TrainParams
 # into this process at any time, and then a launch behind a collective could deadlock.
 NEEDS_SYNC = True
 
-_RELEASED = "its Dask client has released it"
 
-
-@dataclass(frozen=True)
-class SessionSpec:
-    key: str  # Of the task that opens the session.
-    pieces: list[Piece]
-    n_datasets: int
-    token: str
-    serves_store: bool
-    wants_gpus: bool
-    disabled_features: frozenset[str]  # The client's GBDIST_DISABLE.
-
-
-@dataclass(frozen=True)
-class WorkerResources:
-    """What a Dask worker has to train with."""
-
-    address: str
-    host: str
-    cpu_limits: CpuLimits
-    n_threads: int
-    gpus: list[str]  # The PCI address of each visible one.
-    no_gpu_reason: str
-    store: tuple[str, int] | None
-
-
-class _WorkerSession:
-    def __init__(self, spec: SessionSpec, datasets: list[list[Part]], dask_worker: Any) -> None:
-        self.spec = spec
-        self.datasets = datasets
+class _DaskSession(RankSession):
+    def __init__(self, spec: SessionSpec, dask_worker: Any, *, serves_store: bool) -> None:
+        super().__init__(spec, *choose_addresses(dask_worker), serves_store=serves_store)
+        self.datasets: list[list[Part]] | None = None  # Until `train` takes them.
         self.messages: list[Message] = []
-        self.worker: Worker | None = None
-        self.is_over = False
-        network = resolve_config("tcp", 0, 1, MemoryStore(), None).network
-        self.bind, self.advertise = choose_addresses(dask_worker, network)
-        self.store = _serve(self.bind, network, spec.token) if spec.serves_store else None
 
-    def end_when_released(self, dask_worker: Any) -> None:
-        key, ending = self.spec.key, (Status.closing, Status.closed)
+    def end_when_released(self, dask_worker: Any, key: str) -> None:
+        ending = Status.closing, Status.closed
         while internals.knows_task(dask_worker, key) and dask_worker.status not in ending:
             time.sleep(SLICE)
         _sessions.pop(key, None)
-        self.is_over = True
-        if self.worker is not None:
-            self.worker.stop(_RELEASED)
-        if self.store is not None:
-            self.store.close()
+        self.close("its Dask client has released it")
 
 
-_sessions: dict[str, _WorkerSession] = {}
+_sessions: dict[str, _DaskSession] = {}
 
 
 def count_rows(*partitions: Any) -> list[int]:
     return [partition.shape[0] for partition in partitions]
 
 
-def open_session(spec: SessionSpec, *partitions: Any) -> WorkerResources:
+def open_session(
+    key: str, spec: SessionSpec, rank: int, pieces: list[Piece], n_datasets: int, *partitions: Any
+) -> WorkerResources:
+    """`key` is this task's own."""
     worker = get_worker()
-    internals.check_running_task(worker, spec.key)
-    by_key = dict(zip(keys_of(spec.pieces), partitions, strict=True))
-    session = _WorkerSession(spec, make_parts(spec.pieces, spec.n_datasets, by_key), worker)
-    _sessions[spec.key] = session
+    internals.check_running_task(worker, key)
+    datasets = make_parts(pieces, n_datasets, dict(zip(keys_of(pieces), partitions, strict=True)))
+    session = _sessions[key] = _DaskSession(spec, worker, serves_store=rank == 0)
+    session.datasets = datasets
     threading.Thread(
-        target=session.end_when_released, args=[worker], name="gbdist-session", daemon=True
+        target=session.end_when_released, args=[worker, key], name="gbdist-session", daemon=True
     ).start()
-    gpus, reason = _visible_gpus() if spec.wants_gpus else ([], "")
-    store = (split_address(session.advertise)[0], session.store.port) if session.store else None
-    n_threads = internals.thread_count(worker)
-    return WorkerResources(
-        worker.address, socket.gethostname(), CpuLimits.here(), n_threads, gpus, reason, store
-    )
+    return session.resources(worker.address, internals.thread_count(worker))
 
 
 def train(
-    key: str, params: TrainParams, config: RunConfig, context: WorkerContext, store: tuple[str, int]
+    key: str, params: TrainParams, config: RunConfig, context: WorkerContext, store: StoreAddress
 ) -> list[Message]:
     """Run the rank, and return its messages. Its rounds are among them only if it failed."""
     # Waiting for peers must not hold one of the worker's threads: with two fits at once, each
     # could take the only thread of a worker that the other needs.
     secede()
     session = _sessions.get(key)
-    if session is None or session.worker is not None:  # Dask has run this task again.
+    if session is None or session.datasets is None:  # Dask has run this task again.
         error = DistributedError(f"The Dask worker of rank {context.rank} has lost the fit's rows.")
         return [Failure(context.rank, error)]
-    messages, token = session.messages, session.spec.token
-    session.worker = Worker(params, config, context)
-    if session.is_over:
-        session.worker.stop(_RELEASED)
-    with redirect_warnings(messages.append), features.disabling(session.spec.disabled_features):
-        session.worker.run(
-            take_over(session.datasets, params.categorical_features),
-            session.store or TCPStore(*store, token=token),
-            messages.append,
-            needs_sync=NEEDS_SYNC,
-            token=token,
-            bind_address=session.bind,
-            advertise_address=session.advertise,
-        )
+    load = partial(take_over, session.datasets, params.categorical_features)
+    messages, session.datasets = session.messages, None
+    session.train(params, config, context, store, load, messages.append, needs_sync=NEEDS_SYNC)
     if isinstance(messages[-1], Finished):
         return [each for each in messages if not isinstance(each, JournalEntry)]
     return messages
@@ -147,30 +93,12 @@ def messages_since(key: str, count: int) -> list[Message]:
     return [each for each in messages if not isinstance(each, Finished | Failure)]
 
 
-def choose_addresses(worker: Any, network: Network) -> tuple[str, str]:
-    """Where to listen and what peers dial: as for Dask itself, unless our variables say else."""
+def choose_addresses(worker: Any) -> tuple[str, str]:
+    """Where to listen and what peers dial: as for Dask itself."""
     if worker.address.startswith("inproc://"):
         return LOOPBACK, LOOPBACK
     # With --contact-address, `address` is that one, which this machine may not have. Without, it
     # is one interface of those that the worker listens on, and we need no other.
     is_forwarded = worker.address != worker.listener.contact_address
     bind = get_address_host(worker.listen_address if is_forwarded else worker.address)
-    advertise = get_address_host(worker.address)
-    return network.bind_address or bind, network.advertise_address or advertise
-
-
-def _serve(address: str, network: Network, token: str) -> TCPStore:
-    """The store is on rank 0's worker, as the workers may have no route to the client."""
-    first, last = network.port_range or (0, 0)
-    for port in range(first, last):
-        with suppress(DistributedError):
-            return TCPStore(address, port, is_server=True, token=token)
-    return TCPStore(address, last, is_server=True, token=token)
-
-
-def _visible_gpus() -> tuple[list[str], str]:
-    try:
-        gpu.require_devices([0])
-    except gpu.GpuError as error:
-        return [], str(error)
-    return [gpu.Device(index).properties.pci_bus_id for index in range(gpu.device_count())], ""
+    return bind, get_address_host(worker.address)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import pickle
 import signal
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -18,7 +18,7 @@ from gbdist.distributed.network import LOOPBACK
 from gbdist.engines.failures import Failure
 from gbdist.engines.processes.shared_memory import SharedPickle
 from gbdist.engines.protocol import Message
-from gbdist.engines.worker import Worker
+from gbdist.engines.worker import Worker, recording_warnings
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
 
@@ -44,30 +44,26 @@ def main(descriptor: int, parent: int) -> None:
     if os.getppid() != parent:
         raise SystemExit(1)
     os.set_inheritable(descriptor, False)
-    # The process is ours alone, so it can record the warnings of the user's functions too.
-    with (
-        Connection(descriptor) as connection,
-        warnings.catch_warnings(record=True, action="always") as caught,
-    ):
-        for category in (ImportWarning, ResourceWarning):  # Seldom about the fit.
-            warnings.simplefilter("ignore", category)
-        _run(connection.recv(), connection, caught)
+    with Connection(descriptor) as connection, recording_warnings() as take_warnings:
+        _run(connection.recv(), connection, take_warnings)
 
 
-def _run(spec: WorkerSpec, connection: Connection, caught: list[warnings.WarningMessage]) -> None:
+def _run(
+    spec: WorkerSpec, connection: Connection, take_warnings: Callable[[], list[WarningRecord]]
+) -> None:
     context = spec.context
 
     def send(message: Message | None) -> None:
-        while caught:
-            each = caught.pop(0)
-            record = WarningRecord(str(each.message), each.category, (each.filename, each.lineno))
+        for record in take_warnings():
             connection.send_bytes(cloudpickle.dumps(record))
         if context.rank == 0 or not isinstance(message, JournalEntry):
             connection.send_bytes(cloudpickle.dumps(message))
 
     def after_round(*_: object) -> None:
+        for record in take_warnings():
+            send(record)
         # None only shows progress, to the fits that wait in the caller for this GPU.
-        if caught or context.device is not None:
+        if context.device is not None:
             send(None)
 
     try:

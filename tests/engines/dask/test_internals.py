@@ -4,20 +4,17 @@ import asyncio
 import subprocess
 import warnings
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from types import SimpleNamespace
 
 import dask.array as da
 import pytest
 from distributed import Client, Scheduler, Security, Worker, wait
 
-from gbdist.distributed import MemoryStore
-from gbdist.distributed.config import resolve_config
 from gbdist.engines.dask import internals, tasks
+from gbdist.engines.remote.session import RankSession, SessionSpec
 from tests.engines.support import data, fingerprint, regressor, unbroken
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-NETWORK = resolve_config("tcp", 0, 1, MemoryStore(), None).network
 
 
 def on_cluster(test, n_workers=1, security=None):
@@ -102,14 +99,20 @@ def test_a_fit_on_a_worker_whose_state_has_changed_is_an_error_that_says_so(stat
     on_cluster(test)
 
 
-def test_a_worker_with_a_contact_address_binds_the_one_that_it_listens_on():
+def test_a_worker_with_a_contact_address_binds_the_one_that_it_listens_on(monkeypatch):
+    def addresses(worker):
+        spec = SessionSpec("token", False, frozenset())
+        session = RankSession(spec, *tasks.choose_addresses(worker), serves_store=False)
+        return session.bind, session.advertise
+
     async def test(client, scheduler, plain):
-        assert tasks.choose_addresses(plain, NETWORK) == ("127.0.0.1", "127.0.0.1")
+        assert addresses(plain) == ("127.0.0.1", "127.0.0.1")
         forwarded = {"host": "127.0.0.2", "contact_address": "tcp://127.0.0.3:1"}
         async with Worker(scheduler.address, **LOCAL | forwarded) as worker:
-            assert tasks.choose_addresses(worker, NETWORK) == ("127.0.0.2", "127.0.0.3")
-            ours = replace(NETWORK, bind_address="127.0.0.4", advertise_address="127.0.0.5")
-            assert tasks.choose_addresses(worker, ours) == ("127.0.0.4", "127.0.0.5")
+            assert addresses(worker) == ("127.0.0.2", "127.0.0.3")
+            monkeypatch.setenv("GBDIST_BIND_ADDRESS", "127.0.0.4")
+            monkeypatch.setenv("GBDIST_ADVERTISE_ADDRESS", "127.0.0.5")
+            assert addresses(worker) == ("127.0.0.4", "127.0.0.5")
 
     on_cluster(test)
 

@@ -1,38 +1,43 @@
-"""The device and the threads of each Dask worker in a fit."""
+"""The device and the threads of each of a cluster's workers in a fit."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from gbdist.engines.cores import apply_n_jobs
-from gbdist.engines.dask.tasks import WorkerResources
+from gbdist.engines.remote.session import WorkerResources
 from gbdist.gpu import GpuError
 from gbdist.training.context import WorkerContext
 from gbdist.training.parameter_checks import named_gpus
 from gbdist.training.params import RunConfig
 
 
-def assign_workers(workers: Sequence[WorkerResources], config: RunConfig) -> list[WorkerContext]:
-    # Dask sets OMP_NUM_THREADS to 1 by itself; a worker's thread count is the user's wish.
+def assign_workers(
+    workers: Sequence[WorkerResources], config: RunConfig, engine: str
+) -> list[WorkerContext]:
+    """`workers` are in rank order, and `engine` is a name for messages."""
+    # Engines set OMP_NUM_THREADS by themselves; a worker's thread count is the user's wish.
     limits = [replace(worker.cpu_limits, thread_limit=None) for worker in workers]
-    gpus, contexts = _assign_gpus(workers, config.device), []
+    gpus, contexts = _assign_gpus(workers, config.device, engine), []
     for rank, worker in enumerate(workers):
         n_threads = apply_n_jobs(config.n_jobs, min(worker.n_threads, limits[rank].share(limits)))
         contexts.append(WorkerContext(rank, len(workers), gpus.get(rank), n_threads))
     return contexts
 
 
-def _assign_gpus(workers: Sequence[WorkerResources], device: str | Sequence[str]) -> dict[int, int]:
+def _assign_gpus(
+    workers: Sequence[WorkerResources], device: str | Sequence[str], engine: str
+) -> dict[int, int]:
     """Give each rank the first of its GPUs that no other has; with "auto", all or none.
 
     That is its own under dask-cuda, which puts a different GPU first for each worker. Workers
-    choose in the order of their addresses and not of their ranks, so that each has the same GPU
+    choose in the order of their names and not of their ranks, so that each has the same GPU
     in every fit on the same workers: only fits within one process can take turns on a GPU.
     """
     named = named_gpus(device)
     taken: set[tuple[str, str]] = set()
     gpus = {}
-    for rank, worker in sorted(enumerate(workers), key=lambda pair: pair[1].address):
-        visible = enumerate((worker.cpu_limits.machine, address) for address in worker.gpus)
+    for rank, worker in sorted(enumerate(workers), key=lambda pair: pair[1].name):
+        visible = ((index, (worker.cpu_limits.machine, at)) for index, at in worker.gpus.items())
         free = {index: identity for index, identity in visible if identity not in taken}
         gpu = next((index for index in named or free if index in free), None)
         if gpu is None:
@@ -43,7 +48,7 @@ def _assign_gpus(workers: Sequence[WorkerResources], device: str | Sequence[str]
                 "Start one worker for each GPU, or lower n_workers."
             )
             raise GpuError(
-                f"device={device!r} needs a GPU for each Dask worker, but rank {rank} "
+                f"device={device!r} needs a GPU for each {engine} worker, but rank {rank} "
                 f"(host {worker.host}) has none. {reason}"
             )
         taken.add(free[gpu])
