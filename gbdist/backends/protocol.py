@@ -85,7 +85,8 @@ class Schedule:
     A *task* is a pair of new siblings that need histograms, or at first the root. A *step* does
     up to ``max_width`` tasks. To *open* a node is to give it children. Nodes with an accepted
     split wait on a stack, and each step opens those on top, so at most ``slots`` of them hold a
-    histogram at once. With ``max_leaves``, ``max_width`` is 1 and each step opens the best node.
+    histogram at once. With ``max_leaves``, a step opens the best node and those likeliest to follow
+    it, and the tree is pruned to best-first order: see `BestFirst` in kernels/common/growth.h.
     """
 
     max_width: int
@@ -97,6 +98,7 @@ class Schedule:
     # Upper bounds on the tasks of the first steps, which run without asking the device.
     known_widths: tuple[int, ...]
     open_ended: bool  # Whether more steps may follow those.
+    spare_leaves: int = 0  # With ``max_leaves``, how many nodes may be open before their turn.
 
 
 @dataclass(frozen=True, eq=False)

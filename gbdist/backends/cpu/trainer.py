@@ -67,7 +67,9 @@ class CpuTrainer:
             as_bytes(tree.rules),
             columns,
             groups,
-            native.Schedule(plan.max_width, plan.slots, plan.max_leaves, plan.subtract),
+            native.Schedule(
+                plan.max_width, plan.slots, plan.max_leaves, plan.spare_leaves, plan.subtract
+            ),
             rows.total_rows,
             native.Ranks(tree.distributed, 0 if comm is None else comm.rank, self._world_size),
         )

@@ -1,5 +1,7 @@
 """How a tree's nodes are batched, so that their histograms stay within a budget."""
 
+import math
+
 import numpy as np
 
 from gbdist.backends.protocol import Backend, Bins, Schedule
@@ -9,7 +11,8 @@ from gbdist.training.params import TrainParams
 _WIDEST_STEP = 512
 _MOST_KNOWN_STEPS = 255
 # Best-first growth can't reorder its nodes to save memory, and going without subtraction more than
-# doubles its work. So it may use this much for histograms, whatever the budget.
+# doubles its work. So it may use this much for histograms, whatever the budget, and as
+# much again for the nodes that it opens before their turn.
 _BEST_FIRST_BYTES = 2**30
 
 
@@ -22,15 +25,32 @@ def plan_schedule(
     depth, max_leaves = params.max_depth, params.max_leaves
     if max_leaves is None or max_leaves >= min(2**depth, total_rows):
         return _level_by_level(depth, total_rows, budget // histogram_bytes)
-    subtract = max_leaves * histogram_bytes <= max(budget, _BEST_FIRST_BYTES)
-    steps = max_leaves - 1
+    affordable = max(budget, _BEST_FIRST_BYTES) // histogram_bytes
+    return _best_first(max_leaves, affordable, look_ahead=backend.on_host)
+
+
+def _best_first(max_leaves: int, affordable: int, *, look_ahead: bool) -> Schedule:
+    # With 16 nodes a step, a tree of 255 leaves takes about as many steps as it has levels, which
+    # no width could improve on. Wider steps only open more nodes in vain.
+    width = max(math.isqrt(max_leaves + 1), max_leaves // 16) if look_ahead else 1
+    width = max(1, min(width, _WIDEST_STEP, affordable // 2))
+    subtract = max_leaves <= affordable
+    spare = 0 if width == 1 else min(2 * max_leaves, 64 * width)
+    if subtract:
+        spare = min(spare, 2 * affordable - max_leaves)
+    # The fewest steps that a full tree takes. The children of its last split need no search.
+    widths, opened = [1], 0
+    while opened < max_leaves - 2 and len(widths) < _MOST_KNOWN_STEPS:
+        widths.append(min(opened + 1, width))
+        opened += widths[-1]
     return Schedule(
-        max_width=1,
-        slots=max_leaves if subtract else 0,
+        max_width=width,
+        slots=max_leaves + spare if subtract else 0,
         max_leaves=max_leaves,
         subtract=subtract,
-        known_widths=(1,) * min(steps, _MOST_KNOWN_STEPS),
-        open_ended=steps > _MOST_KNOWN_STEPS,
+        known_widths=tuple(widths),
+        open_ended=len(widths) < max_leaves - 1,
+        spare_leaves=spare,
     )
 
 

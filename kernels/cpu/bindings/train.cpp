@@ -102,7 +102,7 @@ void bind_leaves(nb::class_<Trainer>& t) {
 }  // namespace
 
 void bind_training(nb::module_& module) {
-  nb::class_<Schedule>(module, "Schedule").def(nb::init<i64, i64, i64, bool>());
+  nb::class_<Schedule>(module, "Schedule").def(nb::init<i64, i64, i64, i64, bool>());
   nb::class_<Ranks>(module, "Ranks").def(nb::init<bool, i32, i32>());
   nb::class_<Trainer> trainer(module, "Trainer");
   trainer.def("__init__", make_trainer, nb::arg("pool"), nb::arg("matrix"),

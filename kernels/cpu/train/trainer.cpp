@@ -96,7 +96,7 @@ void Trainer::partition_rows() {
 
 void Trainer::count_rows(i64* counts) const {
   for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
-    counts[node] = tree.nodes[node].left < 0 ? partition.all_rows(node) : 0;
+    counts[node] = tree.nodes[node].left < 0 ? partition.all_rows(tree.grown_index(node)) : 0;
   }
 }
 
@@ -106,7 +106,8 @@ void Trainer::add_leaf_values(const double* values) {
     for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
       if (tree.nodes[node].left >= 0) continue;
       const double value = values ? values[node] : tree.nodes[node].value;
-      partition.for_rows(node, stripe, false, [=](u32 row) { scores[row] += value; });
+      partition.for_rows(tree.grown_index(node), stripe, false,
+                         [=](u32 row) { scores[row] += value; });
     }
   });
 }
@@ -119,7 +120,7 @@ void Trainer::for_residuals(Visit visit) const {
   pool.for_each(tree.nodes.size(), [&](i64 node, int) {
     for (i32 stripe = 0; stripe < partition.n_stripes() && tree.nodes[node].left < 0; ++stripe) {
       vectorised([&] {
-        partition.for_rows(node, stripe, true, [&](u32 row) {
+        partition.for_rows(tree.grown_index(node), stripe, true, [&](u32 row) {
           visit(node, targets.labels[row] - scores[row],
                 targets.weights ? targets.weights[row] : 1);
         });

@@ -1,6 +1,5 @@
 #include "cpu/train/tree.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 namespace gbdist {
@@ -11,6 +10,7 @@ Tree::Tree(const TreeRules& given_rules, const Schedule& schedule, const Column*
       groups(given_groups),
       schedule_(schedule),
       columns_(columns),
+      ranked_(3 * schedule.max_leaves),
       histogram_size_(divide_up(histogram_size, 8) * 8),
       slots_(schedule.subtract ? (schedule.slots + 2 * schedule.max_width) * histogram_size_ : 0) {}
 
@@ -36,6 +36,9 @@ void Tree::start(const Peaks& peaks, const Widening& form, const TreeDraws& tree
   nodes.assign(1, make_root(rules, criterion, draws, {}));
   held_.assign(1, nullptr);
   waiting_.clear();
+  grown_indices_.clear();
+  const i32 most = schedule_.max_leaves, spare = schedule_.spare_leaves;
+  order_ = {{&ranked_[0], 0}, &ranked_[most], &ranked_[2ll * most], 0, most, spare, 0};
   free_slots_.clear();
   slots_used_ = 0;
   tasks.assign(1, {{0, -1}, {keeps_histogram(0) ? take_slot() : nullptr, nullptr}, nullptr});
@@ -43,40 +46,29 @@ void Tree::start(const Peaks& peaks, const Widening& form, const TreeDraws& tree
 
 void Tree::set_root(const Sums& sums) { nodes[0] = make_root(rules, criterion, draws, sums); }
 
-bool Tree::opens_later(i32 a, i32 b) const {
-  const double first = nodes[a].improvement, second = nodes[b].improvement;
-  return first != second ? first < second : a > b;
-}
-
-bool Tree::is_full() const {
-  return schedule_.max_leaves > 0 && static_cast<i64>(nodes.size() + 1) / 2 >= schedule_.max_leaves;
-}
-
 void Tree::set_best_split(const Task& task, i32 side, const Split& split) {
   const i32 node = task.nodes[side];
   if (node < 0) return;
   const bool adopted = adopt_split(criterion, split, &nodes[node]);
   if (adopted) {
     held_[node] = task.kept[side];
-    waiting_.push_back(node);
-    if (schedule_.max_leaves > 0) {
-      std::push_heap(waiting_.begin(), waiting_.end(),
-                     [&](i32 a, i32 b) { return opens_later(a, b); });
-    }
+    if (schedule_.max_leaves == 0) waiting_.push_back(node);
   }
   i64* slot = side == 0 ? task.kept[0] : task.inherited;
   if (slot && slot != held_[node]) free_slots_.push_back(slot);
 }
 
 const std::vector<i32>& Tree::open_nodes() {
-  if (is_full()) waiting_.clear();
-  if (schedule_.max_leaves > 0 && !waiting_.empty()) {
-    std::pop_heap(waiting_.begin(), waiting_.end(),
-                  [&](i32 a, i32 b) { return opens_later(a, b); });
+  const i32 width = schedule_.max_width;
+  if (schedule_.max_leaves > 0) {
+    opened_.resize(width);
+    opened_.resize(choose_nodes(&order_, nodes.data(), nodes.size(), width, opened_.data()));
+    if (opened_.empty()) prune();
+  } else {
+    const i64 count = smaller<i64>(width, waiting_.size());
+    opened_.assign(waiting_.end() - count, waiting_.end());
+    waiting_.resize(waiting_.size() - count);
   }
-  const i64 count = smaller<i64>(schedule_.max_width, waiting_.size());
-  opened_.assign(waiting_.end() - count, waiting_.end());
-  waiting_.resize(waiting_.size() - count);
   for (const i32 node : opened_) {
     nodes.resize(nodes.size() + 2);
     open_node(rules, criterion, columns_, nodes.data(), node, nodes.size() - 2);
@@ -85,13 +77,25 @@ const std::vector<i32>& Tree::open_nodes() {
   return opened_;
 }
 
+void Tree::prune() {
+  std::vector<TreeNode> kept(2 * order_.n_kept + 1);
+  for (std::size_t place = 0; place < kept.size(); ++place) {
+    kept[place] = kept_node(order_, nodes.data(), place);
+    grown_indices_.push_back(kept_index(order_, nodes.data(), place));
+  }
+  for (i32 turn = 0; turn < order_.n_kept; ++turn)
+    kept[order_.kept[turn].place].left = 2 * turn + 1;
+  nodes.assign(kept.begin(), kept.end());
+}
+
 void Tree::plan_tasks(const RowPartitioner* rows) {
   tasks.clear();
+  const bool is_last = schedule_.max_leaves > 0 && is_last_turn(order_);
   const auto is_live = [&](i32 node) { return may_split(rules, criterion, nodes[node]); };
   for (const i32 parent : opened_) {
     const i32 left = nodes[parent].left;
     i64* inherited = held_[parent];
-    if (is_full() || !(is_live(left) || is_live(left + 1))) {
+    if (is_last || !(is_live(left) || is_live(left + 1))) {
       if (inherited) free_slots_.push_back(inherited);
     } else if (!inherited) {
       for (const i32 child : {left, left + 1}) {

@@ -13,6 +13,7 @@ struct Schedule {
   i64 max_width;
   i64 slots;
   i64 max_leaves;
+  i64 spare_leaves;
   bool subtract;
 };
 
@@ -36,13 +37,16 @@ class Tree {
   // Gives a task's node the best split that was found for it.
   void set_best_split(const Task& task, i32 side, const Split& split);
 
-  // Opens the next nodes, and returns them.
+  // Opens the next nodes, and returns them. If there are none, the tree is complete and pruned.
   const std::vector<i32>& open_nodes();
 
   // Makes tasks of their children. The sibling that is summed from rows is the one with fewer
   // rows if `rows` is given. Otherwise it is the one with the smaller hessian, on which all ranks
   // agree. The choice changes no tree.
   void plan_tasks(const RowPartitioner* rows);
+
+  // The index that a node had before pruning, by which the partition knows its rows.
+  i32 grown_index(i32 node) const { return grown_indices_.empty() ? node : grown_indices_[node]; }
 
   const Column& column(i32 index) const { return columns_[index]; }
 
@@ -56,13 +60,15 @@ class Tree {
  private:
   bool keeps_histogram(i32 node) const;
   i64* take_slot();
-  bool opens_later(i32 a, i32 b) const;
-  bool is_full() const;
+  void prune();
 
   Schedule schedule_;
   const Column* columns_;
-  std::vector<i32> waiting_;  // A stack, or with max_leaves a heap.
+  std::vector<i32> waiting_;  // Without max_leaves, a stack of the nodes to open.
   std::vector<i32> opened_;
+  Buffer<RankedNode> ranked_;  // The arrays of `order_`.
+  BestFirst order_ = {};
+  std::vector<i32> grown_indices_;
   std::vector<i64*> held_;  // By node.
   i64 histogram_size_;
   Buffer<i64> slots_;

@@ -12,7 +12,7 @@ HISTOGRAM = 16 * len(BINS.edges)
 
 
 def plan(histograms=10**6, rows=10**9, group=None, **parameters):
-    backend = SimpleNamespace(histogram_budget=histograms * HISTOGRAM)
+    backend = SimpleNamespace(histogram_budget=histograms * HISTOGRAM, on_host=True)
     return plan_schedule(params_of(**parameters)[0], BINS, rows, group or Group(), backend)
 
 
@@ -39,7 +39,15 @@ def test_the_smallest_budget_holds_on_every_rank():
 
 def test_a_leaf_limit_that_cannot_bind_grows_by_level():
     assert plan(max_depth=4, max_leaves=16) == plan(max_depth=4)
-    assert plan(max_depth=4, max_leaves=15).known_widths == (1,) * 14
+    assert plan(max_depth=4, max_leaves=15).known_widths == (1, 1, 2, 4, 4, 4)
+
+
+@pytest.mark.parametrize("leaves", [2, 3, 31, 255, 1000, 1024, 1025, 10**6])
+def test_opening_nodes_early_takes_at_most_as_much_memory_again(leaves):
+    schedule = plan(1, max_depth=30, max_leaves=leaves)
+    assert max(schedule.slots, 2 * schedule.max_width) * HISTOGRAM <= 2 * 2**30
+    assert schedule.slots == (leaves + schedule.spare_leaves) * schedule.subtract
+    assert max(schedule.known_widths) <= schedule.max_width
 
 
 def test_best_first_growth_gives_up_subtraction_before_memory():
