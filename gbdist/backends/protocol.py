@@ -5,7 +5,7 @@ device. Methods that return nothing or a `Buffer` may only enqueue their work; t
 it, under the communicator's deadline. Any rank may have no rows.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +17,8 @@ from gbdist.model.forest import Forest
 from gbdist.numerics import Floats, Integers, Words
 
 Buffer = Any  # A contiguous array on the backend's device: NumPy's, or a DeviceArray.
+# Gives the host array with this name and number of bytes, which may be a mapped file.
+BinArrays = Callable[[str, int], NDArray[np.uint8]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,6 +296,7 @@ class Evaluator(Protocol):
 
 class Backend(Protocol):
     on_host: bool  # Whether it trains in the host's memory, and not in a GPU's.
+    bin_layout: str  # Names how bin numbers are stored, and changes whenever that does.
     n_threads: int  # For work on the host.
 
     @property
@@ -315,8 +318,21 @@ class Backend(Protocol):
         The word of a zero is 0, so sparse and dense rows agree, as do all types and devices.
         """
 
-    def bin(self, batches: Iterable[Batch], bins: Bins, size: MatrixSize) -> BinnedData:
-        """Bin batches that add up to `size`. Each is done with before the next is asked for."""
+    def bin(
+        self,
+        batches: Iterable[Batch],
+        bins: Bins,
+        size: MatrixSize,
+        arrays: BinArrays | None = None,
+    ) -> BinnedData:
+        """Bin batches that add up to `size`. Each is done with before the next is asked for.
+
+        With `arrays`, which must give zeros, the bin numbers are left there for `reopen`. The CPU
+        then has no other copy.
+        """
+
+    def reopen(self, arrays: BinArrays, bins: Bins, size: MatrixSize) -> BinnedData:
+        """What `bin` returned, from the arrays that a backend of this `bin_layout` filled."""
 
     def replay(self, forest: Forest, data: BinnedData, scores: Floats) -> None:
         """Add the binned rows' leaf values to their (outputs, rows) scores, in place.

@@ -45,10 +45,10 @@ def with_an_extra_column(**options):
     return replace(setup, bins=bins, extra_bins=np.uint8([setup.labels.clip(0, 9)]))
 
 
-def bin_in_batches(backend, setup):
+def bin_in_batches(backend, setup, arrays=None):
     pieces = map(slice, CUTS[:-1], CUTS[1:])
     batches = (Batch(setup.matrix[rows], setup.extra_bins[:, rows]) for rows in pieces)
-    return backend.bin(batches, setup.bins, MatrixSize.of(setup.matrix))
+    return backend.bin(batches, setup.bins, MatrixSize.of(setup.matrix), arrays)
 
 
 def stumps(bins, n_outputs, *, on_bins):
@@ -93,6 +93,25 @@ def test_replay_on_bins_equals_prediction_on_raw_rows(backend, n_columns, max_bi
     expected = ReferenceBackend().predict(stumps(setup.bins, 2, on_bins=False), X, scores)
     backend.replay(stumps(setup.bins, 2, on_bins=True), bin_in_batches(backend, setup), scores)
     np.testing.assert_array_equal(scores, expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("n_columns", "max_bin"), [(6, 700), (70, 8)])
+def test_bins_reopen_from_a_copy_of_their_arrays(backend, n_columns, max_bin, sparse):
+    setup = with_an_extra_column(n_columns=n_columns, max_bin=max_bin, sparse=sparse)
+    kept = {}
+
+    def allocate(name, n_bytes):
+        return kept.setdefault(name, np.zeros(n_bytes, np.uint8))
+
+    def read(name, n_bytes):
+        return np.frombuffer(kept[name].tobytes(), np.uint8)
+
+    first = bin_in_batches(backend, setup, allocate)
+    expected, _ = train(ReferenceBackend(), setup, 1)
+    for data in first, backend.reopen(read, setup.bins, first.size):
+        assert_same_trees(train(backend, setup, 1, data=data)[0], expected)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)

@@ -244,7 +244,7 @@ class ReferenceBackend:
         listed = [values for values in distinct if len(values) <= limit]
         return Survey(np.isnan(X).any(axis=0), counts, np.concatenate([[], *listed]))
 
-    def bin(self, batches, bins, size):
+    def bin(self, batches, bins, size, arrays=None):
         """The storage is a (columns, rows) array."""
         parts = [np.zeros((len(bins.columns), 0), np.int64)]
         for matrix, extra_bins in batches:

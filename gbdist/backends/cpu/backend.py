@@ -15,6 +15,7 @@ from gbdist.backends.cpu.shap import shap_values
 from gbdist.backends.cpu.trainer import CpuTrainer
 from gbdist.backends.protocol import (
     Batch,
+    BinArrays,
     BinnedData,
     Bins,
     Floats,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 class CpuBackend:
     on_host = True
+    bin_layout = "cpu-1"
 
     def __init__(self, n_threads: int, comm: "Communicator | None" = None) -> None:
         self.n_threads = max(n_threads, 1)
@@ -61,8 +63,17 @@ class CpuBackend:
     def hash_rows(self, matrix: Matrix, factors: Words) -> Words:
         return hashing.hash_rows(matrix, factors)
 
-    def bin(self, batches: Iterable[Batch], bins: Bins, size: MatrixSize) -> BinnedData:
-        return binning.bin_batches(self.pool, batches, bins, size, self._comm)
+    def bin(
+        self,
+        batches: Iterable[Batch],
+        bins: Bins,
+        size: MatrixSize,
+        arrays: BinArrays | None = None,
+    ) -> BinnedData:
+        return binning.bin_batches(self.pool, batches, bins, size, self._comm, arrays)
+
+    def reopen(self, arrays: BinArrays, bins: Bins, size: MatrixSize) -> BinnedData:
+        return binning.reopen(arrays, bins, size)
 
     def replay(self, forest: Forest, data: BinnedData, scores: Floats) -> None:
         binning.replay(self.pool, self.n_threads, forest, data, scores)

@@ -9,7 +9,7 @@ from scipy.sparse import csc_array
 
 from gbdist.backends.cpu import forest as host_forest
 from gbdist.backends.cpu.matrix import native_matrix
-from gbdist.backends.protocol import Batch, BinnedData, Bins
+from gbdist.backends.protocol import Batch, BinArrays, BinnedData, Bins
 from gbdist.data.matrix import HostMatrix, MatrixSize
 from gbdist.model.forest import Forest
 from gbdist.numerics import Floats
@@ -26,9 +26,14 @@ _REPLAY_ROWS_PER_THREAD = 2**10
 
 
 def bin_batches(
-    pool: Any, batches: Iterable[Batch], bins: Bins, size: MatrixSize, comm: "Communicator | None"
+    pool: Any,
+    batches: Iterable[Batch],
+    bins: Bins,
+    size: MatrixSize,
+    comm: "Communicator | None",
+    arrays: BinArrays | None,
 ) -> BinnedData:
-    storage = native.BinnedMatrix(as_bytes(bins.columns), bins.edges, *size)
+    storage = native.BinnedMatrix(as_bytes(bins.columns), bins.edges, *size, arrays)
     step = size.rows_holding(_CELLS_PER_CALL)
     for matrix, extra_bins in batches:
         raw, n_rows = native_matrix(matrix), matrix.shape[0]
@@ -39,6 +44,12 @@ def bin_batches(
             if comm is not None:
                 comm.check()
     storage.finish(pool)
+    return BinnedData(bins, size, storage)
+
+
+def reopen(arrays: BinArrays, bins: Bins, size: MatrixSize) -> BinnedData:
+    storage = native.BinnedMatrix(as_bytes(bins.columns), bins.edges, *size, arrays)
+    storage.reopen()
     return BinnedData(bins, size, storage)
 
 

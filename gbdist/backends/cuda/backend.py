@@ -18,6 +18,7 @@ from gbdist.backends.cuda.matrix import hash_rows, to_host
 from gbdist.backends.cuda.trainer import CudaTrainer
 from gbdist.backends.protocol import (
     Batch,
+    BinArrays,
     BinnedData,
     Bins,
     Floats,
@@ -46,6 +47,7 @@ class CudaBackend:
     when the group fails; with no NCCL communicator, on a stream of its own."""
 
     on_host = False
+    bin_layout = "cuda-1"
 
     def __init__(
         self,
@@ -80,8 +82,21 @@ class CudaBackend:
             return hash_rows(self.stream, matrix, factors)
         return hashing.hash_rows(matrix, factors)
 
-    def bin(self, batches: Iterable[Batch], bins: Bins, size: MatrixSize) -> BinnedData:
+    def bin(
+        self,
+        batches: Iterable[Batch],
+        bins: Bins,
+        size: MatrixSize,
+        arrays: BinArrays | None = None,
+    ) -> BinnedData:
         storage = binning.bin_batches(self.stream, batches, bins, size)
+        self._made.add(storage)
+        if arrays is not None:
+            binning.save(self.stream, storage, arrays)
+        return BinnedData(bins, size, storage)
+
+    def reopen(self, arrays: BinArrays, bins: Bins, size: MatrixSize) -> BinnedData:
+        storage = binning.load(self.stream, arrays, bins, size)
         self._made.add(storage)
         return BinnedData(bins, size, storage)
 

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from gbdist.backends.cuda.launching import WARP, ceil_div, launch_over, power_of_two_above, round_up
 from gbdist.backends.cuda.matrix import CHUNK_BYTES, chunks, resident
 from gbdist.backends.cuda.records import BINNED_ROWS, RAW_CHUNK, Argument
-from gbdist.backends.protocol import Batch, Bins, Survey
+from gbdist.backends.protocol import Batch, BinArrays, Bins, Survey
 from gbdist.data.matrix import DeviceMatrix, MatrixSize
 from gbdist.gpu import Stream
 
@@ -47,12 +47,8 @@ def bin_batches(
 ) -> BinnedRows:
     """Host rows are uploaded a chunk at a time, so the device never holds all raw values."""
     columns, n_extra = bins.columns, len(bins.columns) - size.n_columns
-    n_cells = (size.n_stored or 0) + n_extra * size.n_rows
-    if size.is_sparse:
-        binned = _allocate_sparse(stream, size.n_rows, n_cells)
-    else:
-        most_bins = (columns["n_bins"] + columns["has_missing"]).max()
-        binned = allocate_dense(stream, size.n_rows, len(columns), 1 + int(most_bins > 256))
+    n_cells = _count_cells(bins, size)
+    binned = _allocate(stream, bins, size)
     kernel = stream.device.load_module("bin").kernel(
         "bin_sparse" if size.is_sparse else "bin_dense"
     )
@@ -80,6 +76,29 @@ def bin_batches(
             launch_over(stream, kernel, n_items, chunk, binned.record)
         first_row, first_cell = end_row, end_cell
     return binned
+
+
+def save(stream: Stream, binned: BinnedRows, arrays: BinArrays) -> None:
+    for name, array in binned.record.targets.items():
+        stream.download(array, arrays(name, array.nbytes).view(array.dtype).reshape(array.shape))
+
+
+def load(stream: Stream, arrays: BinArrays, bins: Bins, size: MatrixSize) -> BinnedRows:
+    binned = _allocate(stream, bins, size)
+    for name, array in binned.record.targets.items():
+        stream.upload(array, arrays(name, array.nbytes).view(array.dtype).reshape(array.shape))
+    return binned
+
+
+def _count_cells(bins: Bins, size: MatrixSize) -> int:
+    return (size.n_stored or 0) + (len(bins.columns) - size.n_columns) * size.n_rows
+
+
+def _allocate(stream: Stream, bins: Bins, size: MatrixSize) -> BinnedRows:
+    if size.is_sparse:
+        return _allocate_sparse(stream, size.n_rows, _count_cells(bins, size))
+    most_bins = (bins.columns["n_bins"] + bins.columns["has_missing"]).max()
+    return allocate_dense(stream, size.n_rows, len(bins.columns), 1 + int(most_bins > 256))
 
 
 def _allocate_sparse(stream: Stream, n_rows: int, n_cells: int) -> BinnedRows:

@@ -24,6 +24,21 @@ Doubles as_array(Compute compute) {
   return Doubles(owned.data(), {owned.size()}, owner);
 }
 
+// `allocate(name, bytes)` returns an array of bytes, which the result keeps alive.
+BinnedMatrix::Storage as_storage(const nb::object& allocate) {
+  if (allocate.is_none()) return {};
+  return [allocate, arrays = nb::list()](const char* name, i64 bytes) mutable -> void* {
+    nb::gil_scoped_acquire held;
+    const nb::object given = allocate(name, bytes);
+    const auto array = nb::cast<Input<u8>>(given, false);
+    if (static_cast<i64>(array.size()) != bytes) {
+      throw std::invalid_argument("An array of bins has the wrong size.");
+    }
+    arrays.append(given);
+    return const_cast<u8*>(array.data());  // Only a matrix that is reopened gets read-only arrays.
+  };
+}
+
 template <typename T>
 void bind_samples(nb::module_& module) {
   module.def(
@@ -66,19 +81,21 @@ void bind_binning(nb::module_& module) {
       .def(
           "__init__",
           [](BinnedMatrix* self, Input<u8> columns, Input<double> edges, i64 n_rows, i32 n_features,
-             std::optional<i64> n_stored) {
+             std::optional<i64> n_stored, const nb::object& allocate) {
             new (self) BinnedMatrix(records<Column>(columns), columns.size() / sizeof(Column),
-                                    edges.data(), n_rows, n_features, n_stored.value_or(-1));
+                                    edges.data(), n_rows, n_features, n_stored.value_or(-1),
+                                    as_storage(allocate));
           },
           nb::arg("columns").noconvert(), nb::arg("edges").noconvert(), nb::arg("n_rows"),
-          nb::arg("n_features"), nb::arg("n_stored").none(), nb::keep_alive<1, 2>(),
-          nb::keep_alive<1, 3>())
+          nb::arg("n_features"), nb::arg("n_stored").none(), nb::arg("allocate") = nb::none(),
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def(
           "append",
           [](BinnedMatrix& self, ThreadPool& pool, const BoundMatrix& batch, Input<u8> extra_bins,
              i64 begin, i64 end) { self.append(pool, batch.view, extra_bins.data(), begin, end); },
           WithoutGil())
       .def("finish", &BinnedMatrix::finish, WithoutGil())
+      .def("reopen", &BinnedMatrix::reopen)
       .def(
           "read_dense",
           [](const BinnedMatrix& self, ThreadPool& pool, Input<i32> chosen, i64 begin, i64 end,

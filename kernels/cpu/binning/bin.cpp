@@ -22,14 +22,15 @@ i64 padded(i64 n_bins) {
 }  // namespace
 
 BinnedMatrix::BinnedMatrix(const Column* given, i32 n_given, const double* edges, i64 rows,
-                           i32 n_features, i64 n_stored)
+                           i32 n_features, i64 n_stored, Storage storage)
     : n_rows(rows),
       n_columns(n_given),
       sparse(n_stored >= 0),
       columns(given, given + n_given),
       edge_columns_(given),
       edges_(edges),
-      n_features_(n_features) {
+      n_features_(n_features),
+      storage_(std::move(storage)) {
   columns.emplace_back();
   i64 position = 0;
   for (Column& column : columns) {
@@ -42,8 +43,8 @@ BinnedMatrix::BinnedMatrix(const Column* given, i32 n_given, const double* edges
 
   if (sparse) {
     blocks.push_back({0, n_columns, 0, nullptr});
-    row_starts = Buffer<i64>(n_rows + 1);
-    row_positions = Buffer<u32>(n_stored + n_rows * (n_columns - n_features));
+    row_starts = allocate<i64>("row_starts", n_rows + 1);
+    row_positions = allocate<u32>("row_positions", n_stored + n_rows * (n_columns - n_features));
     return;
   }
   for (i32 c = 0; c < n_features; ++c) trees_.emplace_back(given[c], edges);
@@ -55,11 +56,13 @@ BinnedMatrix::BinnedMatrix(const Column* given, i32 n_given, const double* edges
     row_bytes += block.row_bytes;
   }
   const i64 even_rows = n_rows + n_rows % 2;
-  by_row_ = Buffer<u8>(even_rows * row_bytes);
+  by_row_ = allocate<u8>("by_row", even_rows * row_bytes);
   for (Block& block : blocks) {
     block.cells = by_row_.data() + even_rows * block.first_column * bin_bytes();
   }
-  if (n_columns <= kMostColumnsCopied) by_column_ = Buffer<u8>(n_rows * n_columns * bin_bytes());
+  if (n_columns <= kMostColumnsCopied) {
+    by_column_ = allocate<u8>("by_column", n_rows * n_columns * bin_bytes());
+  }
 }
 
 DenseColumn BinnedMatrix::dense_column(i32 column) const {
@@ -179,16 +182,26 @@ void BinnedMatrix::finish(ThreadPool& pool) {
     });
   };
   // Column c's count starts two places on, so that filling leaves every start in its own place.
-  column_starts = Buffer<i64>(n_columns + 2);
+  allocate_sparse_columns();
   for_cells([&](i64, i32 c, u32) { ++column_starts[c + 2]; });
   for (i32 c = 0; c < n_columns; ++c) column_starts[c + 2] += column_starts[c + 1];
-  column_rows = Buffer<u32>(row_starts[n_rows]);
-  column_bins = Buffer<u16>(row_starts[n_rows]);
   for_cells([&](i64 row, i32 c, u32 position) {
     const i64 cell = column_starts[c + 1]++;
     column_rows[cell] = row;
     column_bins[cell] = position - offset(c);
   });
+}
+
+void BinnedMatrix::reopen() {
+  trees_ = std::vector<EdgeTree>();
+  n_appended_ = n_rows;
+  if (sparse) allocate_sparse_columns();
+}
+
+void BinnedMatrix::allocate_sparse_columns() {
+  column_starts = allocate<i64>("column_starts", n_columns + 2);
+  column_rows = allocate<u32>("column_rows", row_starts[n_rows]);
+  column_bins = allocate<u16>("column_bins", row_starts[n_rows]);
 }
 
 void BinnedMatrix::read_dense(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin, i64 end,

@@ -6,8 +6,12 @@
 //
 // The partition reads one column at a time, from a second copy stored by column. A wide dense
 // matrix has none, since there the partition is a small part of the work.
+//
+// The arrays may be mapped files, which a later fit opens again. So all that is learnt from the
+// rows must be in an array from `allocate`, and a new layout needs a new `CpuBackend.bin_layout`.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "common/records.h"
@@ -34,15 +38,21 @@ struct DenseColumn {
 
 class BinnedMatrix {
  public:
+  // Gives the memory of the array with this name: zeros, or what an earlier matrix left there.
+  using Storage = std::function<void*(const char* name, i64 bytes)>;
+
   // `columns` and `edges` are borrowed. The first `n_features` columns come from raw values, and
   // the others are given as bins. `n_stored` counts a sparse matrix's raw cells; -1 means dense.
+  // With an empty `storage`, the matrix has memory of its own.
   BinnedMatrix(const Column* columns, i32 n_columns, const double* edges, i64 n_rows,
-               i32 n_features, i64 n_stored);
+               i32 n_features, i64 n_stored, Storage storage);
 
   // Bins the rows [begin, end) of a batch as the next rows. `extra_bins` is [column][batch row].
   void append(ThreadPool& pool, const Matrix& batch, const u8* extra_bins, i64 begin, i64 end);
   // Call once, after the last row. The matrix never changes again.
   void finish(ThreadPool& pool);
+  // In place of `append` and `finish`, if the storage holds a finished matrix.
+  void reopen();
 
   // These read back the `bin_value` of the rows [begin, end) in some columns, column after column.
   // A sparse matrix gives its stored cells, less `zero_bin`; `count_cells` says how many they are.
@@ -74,6 +84,12 @@ class BinnedMatrix {
   Buffer<u16> column_bins;
 
  private:
+  template <typename T>
+  Buffer<T> allocate(const char* name, i64 size) const {
+    return storage_ ? Buffer<T>(storage_(name, Buffer<T>::bytes_for(size)), size) : Buffer<T>(size);
+  }
+  void allocate_sparse_columns();
+
   template <typename Bin, typename T>
   void bin_tile(const DenseMatrix<T>& raw, const u8* extra_bins, i64 begin, i64 end, i64 first_row);
   template <typename T>
@@ -86,6 +102,7 @@ class BinnedMatrix {
   const Column* edge_columns_;  // As they were given, with offsets into `edges_`.
   const double* edges_;
   i32 n_features_;
+  Storage storage_;
   i64 n_appended_ = 0;
   std::vector<EdgeTree> trees_;
   Buffer<u8> by_row_, by_column_;

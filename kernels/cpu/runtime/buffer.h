@@ -18,7 +18,7 @@ class Buffer {
   Buffer() = default;
 
   // Vector loops may run up to kSlack bytes past the end.
-  explicit Buffer(i64 size) : size_(size), mapped_(size * sizeof(T) + kSlack + kHugePage) {
+  explicit Buffer(i64 size) : size_(size), mapped_(bytes_for(size) + kHugePage) {
     mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping_ == MAP_FAILED) throw std::bad_alloc();
@@ -26,6 +26,11 @@ class Buffer {
     data_ = reinterpret_cast<T*>(start / kHugePage * kHugePage);
     madvise(data_, size * sizeof(T), MADV_HUGEPAGE);
   }
+
+  // Uses another's memory, which must outlive it and have `bytes_for(size)` bytes.
+  Buffer(void* memory, i64 size) : data_(static_cast<T*>(memory)), size_(size) {}
+
+  static i64 bytes_for(i64 size) { return size * sizeof(T) + kSlack; }
 
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
 
