@@ -9,6 +9,7 @@ from gbdist.gpu.borrowed import BorrowedArray
 from gbdist.gpu.device import Device, Kernel, Module, Properties, device_of
 from gbdist.gpu.errors import GpuError, GpuTimeoutError
 from gbdist.gpu.event import Event
+from gbdist.gpu.graph import Graph
 from gbdist.gpu.runtime import device_count, require_devices
 from gbdist.gpu.stream import Stream
 
@@ -19,6 +20,7 @@ __all__ = [
     "Event",
     "GpuError",
     "GpuTimeoutError",
+    "Graph",
     "Kernel",
     "Module",
     "Properties",

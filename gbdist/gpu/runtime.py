@@ -99,6 +99,11 @@ def query_event(handle: int) -> int:
     return _started_driver().cuEventQuery(ctypes.c_void_p(handle))
 
 
+def query_stream(handle: int) -> int:
+    """Like `query_event`, for all the work on a stream."""
+    return _started_driver().cuStreamQuery(ctypes.c_void_p(handle))
+
+
 @functools.cache
 def _started_driver() -> ctypes.CDLL:
     return _open_driver()

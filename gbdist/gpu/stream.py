@@ -21,9 +21,11 @@ from gbdist.gpu.borrowed import BorrowedArray, ProducerStream
 from gbdist.gpu.device import Device, Kernel
 from gbdist.gpu.errors import GpuError, GpuTimeoutError
 from gbdist.gpu.event import Event, record_event
+from gbdist.gpu.graph import Graph, StreamCall, instantiate
+from gbdist.gpu.runtime import query_stream
 
 # CUDA's queue takes about 1,000 entries, and an operation adds one or two. A tree is about 50
-# operations, so it never meets this bound.
+# operations, so it never meets this bound. A graph counts as all the operations in it.
 MAX_IN_FLIGHT = 384
 _MARK_EVERY = 128
 # Two of these per stream: the host fills one while the GPU drains the other.
@@ -66,6 +68,8 @@ class Stream:
         self._handle = device.call(lambda: self._cuda.Stream(non_blocking=True))
         self.ptr: int = self._handle.ptr
         self._position = 0
+        self._next_mark = _MARK_EVERY
+        self._captured: list[StreamCall] | None = None
         self._held: deque[tuple[int, object]] = deque()
         self._marks: deque[Event] = deque()
         self._awaited_allocation: Any = None
@@ -97,8 +101,38 @@ class Stream:
         values = kernel_arguments(args)
         grid = grid if isinstance(grid, tuple) else (grid,)
         block = block if isinstance(block, tuple) else (block,)
+        if self._captured is not None:
+            # The caller may change a record before CUDA reads it. The original holds its targets.
+            frozen = [np.array(arg) if isinstance(arg, np.ndarray) else arg for arg in values]
+        else:
+            frozen = values
         if 0 not in grid:  # CuPy would round it up to one block.
-            self._enqueue(values, kernel.function, grid, block, values, shared_mem, self._handle)
+            self._enqueue(values, kernel.function, grid, block, frozen, shared_mem, self._handle)
+
+    def capture(self, work: Callable[[], object]) -> Graph:
+        """Record the launches, memsets and copies that `work` asks for, and run none of them.
+
+        Their arguments are fixed now, so what changes between launches of the graph must be in
+        device memory. This waits for the stream, since CUDA may allocate for a new graph.
+        """
+        self.synchronize()
+        calls = self._captured = []
+        try:
+            work()
+        finally:
+            self._captured = None
+        # Cut up, so that no launch of a graph can fill the queue.
+        runs = [calls[start : start + _MARK_EVERY] for start in range(0, len(calls), _MARK_EVERY)]
+        parts = [self.device.call(instantiate, self.device, self._handle, run) for run in runs]
+        return Graph(self.ptr, parts)
+
+    def launch_graph(self, graph: Graph) -> None:
+        """Enqueue all that `capture` recorded."""
+        self._refuse_in_capture("launch a graph")
+        if graph.stream != self.ptr:
+            raise GpuError("A graph can only be launched on the stream that captured it.")
+        for part in graph.parts:
+            self._enqueue(part, part.handle.launch, self._handle, count=len(part.calls))
 
     def memset(self, array: DeviceArray, byte: int = 0) -> None:
         """Enqueue setting every byte of a contiguous array."""
@@ -166,10 +200,12 @@ class Stream:
 
     def record(self) -> Event:
         """Mark the present end of the stream."""
+        self._refuse_in_capture("wait for the stream or record an event")
         return record_event(self.device, self.ptr, self._position)
 
     def after(self, event: Event) -> None:
         """Make later work wait for another stream's event. The host does not wait."""
+        self._refuse_in_capture("wait for an event")
         self._enqueue(event, self._cuda.runtime.streamWaitEvent, self.ptr, event.handle.ptr)
 
     def synchronize(self) -> None:
@@ -179,10 +215,28 @@ class Stream:
     def wait(self, event: Event) -> None:
         """Wait for an event recorded on this stream."""
         self._block_until(event)
-        while self._held and self._held[0][0] <= event.position:
-            self._held.popleft()
-        while self._marks and self._marks[0].position <= event.position:
-            self._marks.popleft()
+        self._passed(event.position)
+
+    def _passed(self, position: int) -> None:
+        held, marks = self._held, self._marks
+        while held and held[0][0] <= position:
+            held.popleft()
+        while marks and marks[0].position <= position:
+            marks.popleft()
+        if position == self._position:
+            self._next_mark = position + _MARK_EVERY
+
+    def _spin_until_idle(self) -> bool:
+        """Give the stream a moment to finish, and tell whether it did. The GPU must be current.
+
+        It needs no event, and holds the GIL for the least time between two polls.
+        """
+        end = time.monotonic() + _SPIN_SECONDS
+        while query_stream(self.ptr):  # An error is left for a full wait to report.
+            if time.monotonic() > end:
+                return False
+        self._passed(self._position)
+        return True
 
     def _block_until(self, event: Event) -> None:
         start = time.monotonic()
@@ -195,27 +249,45 @@ class Stream:
                 )
             backoff(waited)
 
-    def _enqueue(self, uses: object, function: Callable[..., object], *args: Any) -> None:
-        self._admit(uses)
-        self.device.call(function, *args)
+    def _enqueue(
+        self, uses: object, function: Callable[..., object], *args: Any, count: int = 1
+    ) -> None:
+        if self._captured is None:
+            self.device.call(self._issue, uses, count, function, args)
+        else:
+            self._captured.append(StreamCall(uses, function, args))
 
-    def _admit(self, uses: object) -> None:
-        """Make room for an operation, order it after allocations, and keep `uses` alive."""
-        if self._position % _MARK_EVERY == 0 and self._held:
-            self._marks.append(self.record())
-            if len(self._marks) * _MARK_EVERY >= MAX_IN_FLIGHT:
-                self.wait(self._marks[0])
+    def _issue(
+        self, uses: object, count: int, function: Callable[..., object], args: tuple[Any, ...]
+    ) -> None:
+        """All work but collectives enters the stream here, with the GPU current."""
+        self._admit(uses, count)
+        function(*args)
+
+    def _admit(self, uses: object, count: int = 1) -> None:
+        """Make room for operations, order them after allocations, and keep `uses` alive."""
+        if self._position >= self._next_mark:
+            self._next_mark = self._position + _MARK_EVERY
+            marks = self._marks
+            marks.append(self.record())
+            while self._position - marks[0].position >= MAX_IN_FLIGHT - _MARK_EVERY:
+                self.wait(marks[0])
         if (allocated := self.device.latest_allocation) is not self._awaited_allocation:
             self.device.call(self._cuda.runtime.streamWaitEvent, self.ptr, allocated.ptr)
             self._awaited_allocation = allocated
-        self._position += 1
+        self._position += count
         self._held.append((self._position, uses))
+
+    def _refuse_in_capture(self, action: str) -> None:
+        if self._captured is not None:
+            raise GpuError(f"Cannot {action} while a graph is captured. Do that between graphs.")
 
     def _memcpy(self, uses: object, target: int, source: int, nbytes: int, kind: int) -> None:
         self._enqueue(uses, self._cuda.runtime.memcpyAsync, target, source, nbytes, kind, self.ptr)
 
     def _stage(self, like: np.ndarray) -> tuple[np.ndarray, int]:
         """Take pinned memory that no unfinished copy uses; return it and its address."""
+        self._refuse_in_capture("copy to or from the host")
         if self._staging_used + like.nbytes > STAGING_BYTES:
             this_half_free = self.record()
             if self._other_half_free is not None:

@@ -8,9 +8,9 @@ import struct
 
 import numpy as np
 
-from tests.emulator import translate
+from tests.emulator import graphs, translate
 from tests.emulator.machine import MisuseError, machine
-from tests.emulator.memory import MemoryPointer, require_ordered
+from tests.emulator.memory import MemoryPointer
 
 DEFAULT_SHARED_LIMIT = 48 << 10
 QUEUE_DEPTH = 1024
@@ -43,6 +43,7 @@ def load_image(image):
 class Module:
     def load(self, cubin):
         self._device = machine.current()
+        machine.unsafe_call()
         self._library = load_image(cubin)
 
     def get_function(self, name):
@@ -80,9 +81,14 @@ class Function:
         packed = b"".join(parts)
         if stray := machine.native.stray_pointer(device, packed, len(packed)):
             raise MisuseError(f"{name} gets {stray:#x}, which is freed or on another GPU.")
-        require_ordered(stream, memoryview(packed).cast("Q"))
-        entry, seed = ctypes.addressof(self._entry), next(machine.seeds)
-        launch = _LAUNCH.pack(entry, *grid, *block, shared_mem, shared_limit, seed)
+        enqueue = functools.partial(
+            self._enqueue, (*grid, *block, shared_mem, shared_limit), packed
+        )
+        graphs.submit(stream, graphs.Operation(enqueue, memoryview(packed).cast("Q")))
+
+    def _enqueue(self, shape, packed, stream):
+        name = self._name
+        launch = _LAUNCH.pack(ctypes.addressof(self._entry), *shape, next(machine.seeds))
         unfinished = machine.native.launch(stream.ptr, launch, name.encode(), packed, len(packed))
         with machine.counters.lock:
             machine.counters.kernels[name] += 1

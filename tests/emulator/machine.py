@@ -18,6 +18,7 @@ _SIGNATURES = {
     "create_stream": (c_void_p, c_int),
     "destroy_stream": (None, c_void_p),
     "enqueued": (c_uint64, c_void_p),
+    "has_collective": (c_bool, c_int),
     "error": (c_char_p, c_int),
     "launch": (c_size_t, c_void_p, c_char_p, c_char_p, c_char_p, c_size_t),
     "copy": (None, c_void_p, c_void_p, c_void_p, c_size_t),
@@ -49,7 +50,9 @@ class Counters:
         self._clear()
 
     def _clear(self):
-        self.kernels = collections.Counter()  # Launches by name.
+        self.kernels = collections.Counter()  # Launches by name, those in graphs included.
+        self.graph_launches = 0
+        self.host_calls = 0  # That enqueue a kernel, a graph, a copy or a memset.
         self.host_reads = 0  # Copies from a device to the host.
         self.allocations = 0
         self.peak_bytes = max(self.live_bytes.values(), default=0)  # On any one device.
@@ -61,7 +64,7 @@ class Counters:
 
     @property
     def syncs(self):
-        """The events that the host has polled."""
+        """The host's waits for an event or a stream."""
         return self._polls - self._polls_before
 
 
@@ -87,6 +90,7 @@ class Machine:
         self.native = Native()
         self.counters = Counters()
         self.settings = None
+        self.captures = []  # Those in progress.
         self.thread = threading.local()
         self.seed(0)
 
@@ -96,6 +100,7 @@ class Machine:
 
     def start(self):
         self.settings = switch.settings()
+        self.captures = []
         self.thread = threading.local()
         self.counters.reset()
         self.seed(0)
@@ -132,6 +137,11 @@ class Machine:
         if self.selected is None:
             raise MisuseError("No device is current, so CUDA would create a context on GPU 0.")
         return self.selected
+
+    def unsafe_call(self):
+        """Note a call that a capture in progress may forbid, such as an allocation."""
+        for capture in list(self.captures):
+            capture.forbid_unsafe_call()
 
     def require_current(self, device, what):
         if self.current() != device:

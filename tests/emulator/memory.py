@@ -8,6 +8,7 @@ import weakref
 from tests.emulator.machine import MisuseError, machine
 
 _stream_ordered = weakref.WeakValueDictionary()  # By address.
+_blocks = weakref.WeakValueDictionary()
 _pinned_ranges = {}
 _pinned_pool = collections.defaultdict(list)
 
@@ -21,11 +22,13 @@ class Memory:
 
     def __init__(self, size):
         self.size, self.device_id = size, machine.current()
+        machine.unsafe_call()
         counters = machine.counters
         if counters.live_bytes[self.device_id] + size > machine.settings["memory"]:
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
         if size:
             self.ptr = machine.native.allocate(self.device_id, size)
+            _blocks[self.ptr] = self
             with counters.lock:
                 counters.allocations += 1
                 counters.live_bytes[self.device_id] += size
@@ -72,6 +75,13 @@ def allocate_in_order(size, stream):
     return MemoryPointer(block, 0)
 
 
+def blocks_at(addresses):
+    """The allocations that these addresses point into."""
+    pointers = [address for address in addresses if machine.native.owner(address, 0) >= 0]
+    blocks = filter(None, (reference() for reference in _blocks.valuerefs()))
+    return [block for block in blocks if any(0 <= at - block.ptr < block.size for at in pointers)]
+
+
 def require_ordered(stream, addresses):
     """Refuse stream-ordered memory on a stream that has not waited for its allocation."""
     for reference in _stream_ordered.valuerefs():
@@ -101,6 +111,7 @@ def alloc(size):
 def alloc_pinned_memory(size):
     """Like CuPy's pool, hand a dropped block out again at once, whatever is still copying it."""
     machine.current()
+    machine.unsafe_call()
     try:
         pages = _pinned_pool[size].pop()
     except IndexError:

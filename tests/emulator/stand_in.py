@@ -10,8 +10,9 @@ import threading
 import weakref
 from types import SimpleNamespace
 
-from tests.emulator import launching, memory, translate
+from tests.emulator import graphs, launching, memory, translate
 from tests.emulator.build import CompileError
+from tests.emulator.graphs import CUDARuntimeError
 from tests.emulator.machine import MisuseError, machine
 
 native = machine.native
@@ -24,13 +25,6 @@ _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
 _LEGACY, _PER_THREAD = 1, 2
 
 
-class CUDARuntimeError(RuntimeError):
-    def __init__(self, status):
-        self.status = status
-        failure = native.error(machine.selected or 0).decode()
-        super().__init__(f"cudaErrorLaunchFailure: {failure}" if failure else f"error {status}")
-
-
 class NVRTCError(RuntimeError):
     pass
 
@@ -40,6 +34,7 @@ class Stream:
         self.device_id = machine.current()
         self.ptr = native.create_stream(self.device_id)
         self.waited_for = {}  # The position on each other stream that this one comes after.
+        self._capture = None
         _streams[self.ptr] = self
         weakref.finalize(self, native.destroy_stream, self.ptr).atexit = False
 
@@ -47,6 +42,12 @@ class Stream:
         machine.require_current(self.device_id, "The stream")
         _stream_state().current = self
         return self
+
+    def begin_capture(self, mode=None):
+        graphs.begin_capture(self, mode)
+
+    def end_capture(self):
+        return graphs.end_capture(self)
 
     def __enter__(self):
         _stream_state().stack.append(self)
@@ -141,8 +142,11 @@ def _own_stream(stream):
     return stream
 
 
-def _own_memory(address, size, stream):
-    memory.require_ordered(_streams[_own_stream(stream)], [address])
+def _submit(stream, addresses, enqueue):
+    graphs.submit(_streams[_own_stream(stream)], graphs.Operation(enqueue, addresses))
+
+
+def _own_memory(address, size):
     if native.owner(address, size) != machine.current():
         raise MisuseError(f"{size} bytes at {address:#x} are not allocated on the current GPU.")
 
@@ -185,30 +189,35 @@ def mem_get_info():
 def memcpy_async(dst, src, size, kind, stream):
     for address, on_host in [(dst, kind == _DEVICE_TO_HOST), (src, kind == _HOST_TO_DEVICE)]:
         if not on_host:
-            _own_memory(address, size, stream)
+            _own_memory(address, size)
         elif not memory.is_pinned(address, size):
             raise MisuseError("A copy with pageable memory can block with no deadline.")
     if abs(dst - src) < size:
         raise MisuseError("The source and the target of a copy overlap.")
-    with machine.counters.lock:
-        machine.counters.host_reads += kind == _DEVICE_TO_HOST
-    native.copy(_own_stream(stream), dst, src, size)
+
+    def enqueue(stream):
+        with machine.counters.lock:
+            machine.counters.host_reads += kind == _DEVICE_TO_HOST
+        native.copy(stream.ptr, dst, src, size)
+
+    _submit(stream, [dst, src], enqueue)
 
 
 def memcpy_peer_async(dst, dst_device, src, src_device, size, stream):
     if (native.owner(dst, size), native.owner(src, size)) != (dst_device, src_device):
         raise MisuseError("A peer copy's memory is not allocated on the GPUs that it names.")
-    memory.require_ordered(_streams[_own_stream(stream)], [dst])
-    native.copy(_own_stream(stream), dst, src, size)
+    _submit(stream, [dst], lambda stream: native.copy(stream.ptr, dst, src, size))
 
 
 def memset_async(ptr, value, size, stream):
-    _own_memory(ptr, size, stream)
-    native.set(_own_stream(stream), ptr, value, size)
+    _own_memory(ptr, size)
+    _submit(stream, [ptr], lambda stream: native.set(stream.ptr, ptr, value, size))
 
 
 def event_record(event, stream):
     machine.require_current(_events[event]._device, "The event")
+    if capture := _streams[_own_stream(stream)]._capture:
+        capture.invalidate(MisuseError("An event is recorded in a capture, and can't be polled."))
     point = _events[event]._point
     with _recording:
         point.stream = _own_stream(stream)
@@ -224,6 +233,8 @@ def event_elapsed_time(start, end):
 
 
 def stream_wait_event(stream, event):
+    if capture := _streams[_own_stream(stream)]._capture:
+        capture.invalidate(CUDARuntimeError(graphs.ISOLATION))
     point = _events[event]._point
     if point.stream:
         waiting, position = _streams[_own_stream(stream)], point.position
@@ -269,6 +280,9 @@ runtime = SimpleNamespace(
     memsetAsync=memset_async,
     runtimeGetVersion=lambda: 13000,
     setDevice=set_device,
+    streamCaptureModeGlobal=graphs.GLOBAL,
+    streamCaptureModeRelaxed=graphs.RELAXED,
+    streamCaptureModeThreadLocal=graphs.THREAD_LOCAL,
     streamLegacy=_LEGACY,
     streamWaitEvent=stream_wait_event,
 )
@@ -304,6 +318,7 @@ NAMES = {
     },
     "cupy.cuda": {
         "Event": Event,
+        "Graph": graphs.Graph,
         "MemoryPointer": memory.MemoryPointer,
         "Module": launching.Module,
         "Stream": Stream,

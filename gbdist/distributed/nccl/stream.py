@@ -60,6 +60,7 @@ class GroupStream(Stream):
     def collective(self, name: str, uses: object, *args: int) -> None:
         """Enqueue one of NCCL's collectives, from inside `within`."""
         assert self._thread.deadline is not None
+        self._refuse_in_capture("run a collective")
         self._admit(uses)
         self._unfinished_collective = self._position
         self.nccl_comm.enqueue(name, (*args, self.ptr), self._thread.deadline)
@@ -71,15 +72,26 @@ class GroupStream(Stream):
         can keep other threads from launching, and one of those may be the peer.
         """
         if self._needs_sync and self._unfinished_collective is not None:
-            self.synchronize()
+            self.device.call(self._drain)
 
     def to_device(self, source: np.ndarray) -> DeviceArray:
         self.settle()  # Before the allocation too.
         return super().to_device(source)
 
-    def _enqueue(self, uses: object, function: Callable[..., object], *args: Any) -> None:
-        self.settle()  # Before memsets and copies too, which the driver may run as kernels.
-        super()._enqueue(uses, function, *args)
+    def _issue(
+        self, uses: object, count: int, function: Callable[..., object], args: tuple[Any, ...]
+    ) -> None:
+        # Before graphs, memsets and copies too, which the driver may run as kernels.
+        if self._needs_sync and self._unfinished_collective is not None:
+            self._drain()
+        super()._issue(uses, count, function, args)
+
+    def _drain(self) -> None:
+        # No result is read after this wait, so a short one need not check the group.
+        if self._spin_until_idle():
+            self._unfinished_collective = None
+        else:
+            self.synchronize()
 
     def _block_until(self, event: Event) -> None:
         deadline = self._thread.deadline

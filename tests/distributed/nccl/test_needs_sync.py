@@ -42,15 +42,22 @@ def backend_kernel(comm, array):
     return 4
 
 
+def graph(comm, array):
+    comm.allreduce(array)
+    comm.stream.launch_graph(comm.increment_graph)
+    return 4
+
+
 def race(step, needs_sync, *, in_child=False):
     """Rank 0 gets as far as its kernel before rank 1 enters the collective ahead of it."""
     launched = threading.Event()
 
     def work(comm):
-        load_increment(comm.device)
+        kernel = load_increment(comm.device)
         array = comm.stream.to_device(np.array([comm.rank + 1], np.int32))
+        args = (array, np.int32(1))
         comm.allgather(array)  # An algorithm's first call waits for all ranks, so none could race.
-        comm.synchronize()
+        comm.increment_graph = comm.stream.capture(lambda: comm.stream.launch(kernel, 1, 1, args))
         if comm.rank == 1:
             launched.wait(0.1 if needs_sync else 60)
         if not needs_sync:
@@ -69,7 +76,13 @@ def race(step, needs_sync, *, in_child=False):
 @unsafe_on_purpose
 @pytest.mark.parametrize(
     ("step", "in_child"),
-    [(custom_kernel, False), (bitwise, False), (backend_kernel, False), (bitwise, True)],
+    [
+        (custom_kernel, False),
+        (bitwise, False),
+        (backend_kernel, False),
+        (graph, False),
+        (bitwise, True),
+    ],
 )
 def test_a_kernel_behind_a_collective_deadlocks_unless_needs_sync(faults, step, in_child):
     assert race(step, True, in_child=in_child) == [True, True]

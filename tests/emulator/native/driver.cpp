@@ -43,6 +43,15 @@ int cuEventQuery(Event* event) {
   return event->stream ? query(event->stream, event->position) : 0;
 }
 
+// A wait counts once: when it ends here, or when it turns to an event.
+int cuStreamQuery(void* stream) {
+  const auto enqueued = (std::uint64_t (*)(void*))dlsym(RTLD_DEFAULT, "emulator_enqueued");
+  Event end = {stream, enqueued(stream), true};
+  const int status = cuEventQuery(&end);
+  if (!status) __atomic_add_fetch(&emulator_events_polled, 1, __ATOMIC_RELAXED);
+  return status;
+}
+
 int cuGetErrorString(int, const char** text) {
   *text = "an error of the emulated driver";
   return 0;

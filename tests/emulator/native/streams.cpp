@@ -172,6 +172,13 @@ int emulator_query(Stream* stream, std::uint64_t position) {
   return scheduler.errors[stream->device].empty() ? 0 : kLaunchFailure;
 }
 
+bool emulator_has_collective(int device) {
+  Lock lock(scheduler.mutex);
+  return std::any_of(scheduler.streams.begin(), scheduler.streams.end(), [=](const Stream* stream) {
+    return stream->device == device && stream->finished < stream->last_collective;
+  });
+}
+
 const char* emulator_error(int device) {
   Lock lock(scheduler.mutex);
   return scheduler.errors[device].c_str();
