@@ -1,0 +1,1 @@
+"""The host's share of a tree on GPUs, measured with no GPU."""
