@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gbdist._warnings import DataWarning, GBDistRuntimeWarning, GBDistUserWarning, GBDistWarning
 
 if TYPE_CHECKING:
+    from gbdist.data.sources.dataset import Dataset
     from gbdist.distributed import DistributedError, DistributedTimeoutError
     from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
     from gbdist.gpu import GpuError, GpuTimeoutError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DataWarning",
+    "Dataset",
     "DistributedError",
     "DistributedTimeoutError",
     "GBDistClassifier",
@@ -34,6 +36,7 @@ __all__ = [
 # Each name is imported at its first use: worker processes import this package too, and would
 # otherwise spend a second on scikit-learn.
 _MODULE_OF = {
+    "Dataset": "gbdist.data.sources.dataset",
     "DistributedError": "gbdist.distributed",
     "DistributedTimeoutError": "gbdist.distributed",
     "GBDistClassifier": "gbdist.estimators",

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from gbdist._warnings import warn
-from gbdist.data.shard import Shard, read_shard
+from gbdist.data.shard import Part, Shard, read_shard
+from gbdist.data.sources.dataset import source_kind
+from gbdist.data.sources.opening import open_shard
 from gbdist.distributed import Communicator
 from gbdist.distributed.environment import warn_if_one_of_many
 from gbdist.engines.cores import thread_count_in
@@ -32,7 +34,9 @@ def fit(
     """
     if comm is not None:
         return _fit_in_group(params, config, shard, comm)
+    shard = open_shard(shard)
     if _holds_collections(shard):
+        _refuse_other_engines(shard.train[0])
         from gbdist.engines.dask.engine import DaskEngine
 
         dask = DaskEngine(params, config, shard)
@@ -57,6 +61,7 @@ def fit(
 
 def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> Any:
     """The Dask array of `function` on each partition of X, and on the same rows of `more`."""
+    _refuse_other_engines(X)
     from gbdist.engines.dask import predict
 
     return predict.map_rows(function, X, *more)
@@ -69,10 +74,11 @@ def _fit_in_group(
     with aborting(group):
         with shared_errors(group):
             device = device_in(comm, config)
+            shard = open_shard(shard)
             if _holds_collections(shard):
                 raise ValueError(
-                    "With comm, each rank passes its own rows, not a Dask collection. To train on "
-                    "a Dask cluster, leave comm out."
+                    "With comm, each rank passes its own rows, not a Dask collection or a Spark or "
+                    "Ray frame. To train on such a cluster, leave comm out."
                 )
         if config.max_restarts:
             warn(
@@ -86,4 +92,10 @@ def _fit_in_group(
 
 def _holds_collections(shard: Shard) -> bool:
     parts = (part for parts in (shard.train, *shard.evals) for part in parts)
-    return any(is_lazy(value) for part in parts for value in vars(part).values())
+    fields = (vars(part).values() if isinstance(part, Part) else [part] for part in parts)
+    return any(is_lazy(value) for values in fields for value in values)
+
+
+def _refuse_other_engines(data: Any) -> None:
+    if kind := source_kind(data):
+        raise TypeError(f"There is no engine for a {kind} frame.")

@@ -21,12 +21,13 @@ from gbdist.backends.protocol import Backend, Floats
 from gbdist.data.checks.alignment import check_alignment
 from gbdist.data.encoding import to_matrix
 from gbdist.data.matrix import Matrix
-from gbdist.data.shard import Part, Shard
+from gbdist.data.shard import Part
+from gbdist.data.sources.dataset import Dataset, part_of, source_kind
 from gbdist.data.vectors import check_margins, read_margins
 from gbdist.distributed import Communicator
 from gbdist.estimators import pickling, saved_settings
 from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
-from gbdist.estimators.eval_sets import eval_parts
+from gbdist.estimators.arguments import given_rows, make_shard
 from gbdist.estimators.fit_parameters import make_run_config, make_train_params
 from gbdist.model import file, inspection
 from gbdist.model.model import History, Model, Task
@@ -88,7 +89,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         eval_set: Any = None,
@@ -101,13 +102,13 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array or Dask collection
+        X : array, frame, sparse matrix, device array, Dask collection or Dataset
             The features, with NaN or null for a missing value.
         y : array-like of shape (n_samples,)
-            The labels.
+            The labels. A `Dataset` brings its own, and its weights and margins too.
         sample_weight : array-like of shape (n_samples,), optional
             Finite, and not negative. A row of weight 0 counts as absent.
-        eval_set : list of (X, y), optional
+        eval_set : list of (X, y) or of Dataset, optional
             Rows to score after each round. The last set decides early stopping.
         sample_weight_eval_set : list of array-like, optional
             The weights of each eval set, or None for a set without any.
@@ -140,7 +141,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
                 given = saved_settings.for_new_fit(given)
                 params = make_train_params(self._task, given, vars(self).get("model_"))
                 config = make_run_config(given)
-                shard = Shard((train,), eval_parts(*evals))
+                shard = make_shard(train, *evals)
             model = engines.fit(params, config, shard, comm)
         return self._keep_later(model) if isawaitable(model) else self._keep(model)
 
@@ -237,7 +238,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array or Dask collection
+        X : array, frame, sparse matrix, device array, Dask collection or Dataset
             With the columns of the fit. A category that the fit never saw counts as missing.
         base_margin : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
             Raw scores to start from.
@@ -274,7 +275,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array or Dask collection
+        X : array, frame, sparse matrix, device array, Dask collection or Dataset
             As for `predict`.
 
         Returns
@@ -283,6 +284,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             Node numbers, as in `tree_table`. Tree ``t`` adds to output ``t % n_outputs``.
         """
         model = self._fitted()
+        X, _ = self._rows(X)
         if engines.is_lazy(X):
             return engines.map_rows(self.apply, X)
         matrix = self._read(X, 4 * model.best_forest.n_trees)
@@ -294,7 +296,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array or Dask collection
+        X : array, frame, sparse matrix, device array, Dask collection or Dataset
             As for `predict`.
 
         Returns
@@ -303,6 +305,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             The last column is the bias. A row sums to ``predict(X, output_margin=True)``.
         """
         model = self._fitted()
+        X, _ = self._rows(X)
         if engines.is_lazy(X):
             return engines.map_rows(self.shap_values, X)
         # Unused columns stay zero, and take no memory if they fill whole pages.
@@ -323,6 +326,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 
     def _score(self, finish: Callable[[Floats], Any], X: Any, base_margin: Any = None) -> Any:
         model = self._fitted()
+        X, base_margin = self._rows(X, base_margin)
         if engines.is_lazy(X):
             aligned = () if base_margin is None else (base_margin,)
             return engines.map_rows(partial(self._score, finish), X, *aligned)
@@ -333,6 +337,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 
     def _stages(self, finish: Callable[[Floats], Any], X: Any, base_margin: Any) -> Iterator[Any]:
         model = self._fitted()
+        X, base_margin = self._rows(X, base_margin)
         if engines.is_lazy(X):
             raise TypeError("Staged predictions need X in memory. Pass X.compute().")
         matrix = self._read(X, _score_bytes(model))
@@ -344,6 +349,16 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
                     yield finish(scores.copy())
 
         return stages(self._margins(base_margin, X, matrix))
+
+    def _rows(self, X: Any, base_margin: Any = None) -> tuple[Any, Any]:
+        """The features and margins to predict from. A `Dataset` stays one if it is not at hand."""
+        if not isinstance(X, Dataset):
+            return X, base_margin
+        given_rows(Part(X, None, margins=base_margin))
+        if source_kind(X) != "memory":
+            return X, None
+        part = part_of(X, self.model_.schema.names)
+        return part.X, part.margins
 
     def _margins(self, base_margin: Any, X: Any, matrix: Matrix) -> Floats | None:
         if base_margin is None:

@@ -47,7 +47,7 @@ class GBDistRanker(GBDistEstimator):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         qid: Any = None,
@@ -62,7 +62,7 @@ class GBDistRanker(GBDistEstimator):
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array or Dask collection
+        X : array, frame, sparse matrix, device array, Dask collection or Dataset
             The features, with NaN or null for a missing value.
         y : array-like of shape (n_samples,)
             Each row's relevance, from 0 up. It is the gain in NDCG as it stands.
@@ -70,7 +70,7 @@ class GBDistRanker(GBDistEstimator):
             One for each row, not for each query. A row of weight 0 counts as absent.
         qid : array-like of shape (n_samples,)
             Each row's query, as numbers or text. A query's rows may be anywhere, on any rank.
-        eval_set : list of (X, y), optional
+        eval_set : list of (X, y) or of Dataset, optional
             Rows to score after each round. The last set decides early stopping.
         eval_qid : list of array-like, optional
             The queries of each eval set.

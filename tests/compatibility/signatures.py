@@ -33,6 +33,9 @@ def breaks(old, new):
     if old is None or new is None:
         return [] if old is None else ["it is no longer a function"]
     names = {name for name, _, _ in old}
+    # No call relied on a parameter's having no default.
+    required = {name for name, _, default in old if default is None}
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     faults = [
         f"{each[0]} was {each[1:]}"
         for position, each in enumerate(old)

@@ -1,0 +1,1 @@
+"""`Dataset`, and the reading of its rows in batches."""

@@ -1,0 +1,118 @@
+"""The public `Dataset`: a source of rows, and the roles of its columns."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any
+
+from gbdist.data.shard import Part
+from gbdist.data.sources.kinds import SourceKind, kind_of
+from gbdist.data.sources.roles import ROLE_NAMES, ColumnRoles, column_names
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Rows to train on, validate on or predict, wherever they live.
+
+    It goes wherever X or an eval pair does: ``fit(data, eval_set=[other])``, ``predict(data)``.
+    The model is that of the same rows in memory, bit for bit. Making one reads nothing.
+
+    Parameters
+    ----------
+    source : path, list of paths, pyarrow dataset, LazyFrame, callable, array or frame
+        A Parquet file, folder or glob, whose files are taken in name order; a list of those, in
+        its own order; a pyarrow dataset; a polars LazyFrame; a function that returns a fresh
+        iterator of frames, with the same rows each time; any in-memory X; or a Dask, Spark or Ray
+        frame.
+    label, weight, qid : str or array-like, optional
+        The name of a column or, for data in memory, the values. They stand for the `y`,
+        `sample_weight` and `qid` of `fit`.
+    base_margin : str, list of str or array-like, optional
+        The same, with a column for each of the model's outputs. Predictions start from it too.
+    features : list of str, optional
+        By default all other columns. To validate or predict, the default is those of the fit.
+    cache_dir : str or path-like, optional
+        A folder on a local disk, for what a fit would otherwise hold in memory.
+
+    Examples
+    --------
+    >>> import gbdist, pandas
+    >>> data = gbdist.Dataset(pandas.DataFrame({"x": [0, 1] * 50, "y": [0, 10] * 50}), "y")
+    >>> gbdist.GBDistRegressor().fit(data).predict(data)[:2].round()
+    array([ 0., 10.])
+    """
+
+    source: Any
+    label: Any = None
+    _: KW_ONLY
+    weight: Any = None
+    qid: Any = None
+    base_margin: Any = None
+    features: Sequence[Any] | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.features is not None:
+            if isinstance(self.features, str | set) or not len(self.features):
+                raise ValueError(f"features must be a list of columns; got {self.features!r}.")
+            object.__setattr__(self, "features", tuple(self.features))
+        roles, in_memory = roles_of(self), kind_of(self.source) == "memory"
+        if roles.label is not None and roles.label in (roles.features or ()):
+            raise ValueError(f"features includes the label, {roles.label!r}. Leave it out.")
+        if not in_memory and (given := _arrays_of(self)):
+            raise TypeError(
+                f"{ROLE_NAMES[next(iter(given))]} must be the name of a column, since the source "
+                "is not in memory."
+            )
+        if in_memory and roles.targets and column_names(self.source) is None:
+            role = ROLE_NAMES[next(iter(roles.targets))]
+            raise TypeError(
+                f"{role} names a column, but the source, of type {type(self.source).__name__}, "
+                f"has no column names. Give {role} as an array."
+            )
+
+    def __repr__(self) -> str:
+        def brief(value: Any) -> str:
+            is_short = isinstance(value, str | os.PathLike | bool)
+            return repr(value) if is_short else f"<{type(value).__name__}>"
+
+        given = ((each.name, getattr(self, each.name)) for each in fields(self)[1:])
+        rest = "".join(f", {name}={brief(value)}" for name, value in given if value is not None)
+        return f"Dataset({brief(self.source)}{rest})"
+
+
+Dataset.__module__ = "gbdist"  # Pickles name it, and so must outlive any move of the class.
+
+
+def source_kind(value: Any) -> SourceKind | None:
+    """None if it is no `Dataset`."""
+    return kind_of(value.source) if isinstance(value, Dataset) else None
+
+
+def roles_of(data: Dataset) -> ColumnRoles:
+    label, weight, qid = (
+        each if isinstance(each, str) else None for each in (data.label, data.weight, data.qid)
+    )
+    margins = [data.base_margin] if isinstance(data.base_margin, str) else data.base_margin
+    are_names = isinstance(margins, list | tuple) and all(isinstance(m, str) for m in margins)
+    features = None if data.features is None else tuple(data.features)
+    return ColumnRoles(label, weight, qid, tuple(margins) if are_names else (), features)
+
+
+def _arrays_of(data: Dataset) -> dict[str, Any]:
+    """The fields of a `Part` that were given as values."""
+    named = roles_of(data).targets
+    given = {field: getattr(data, role) for field, role in ROLE_NAMES.items() if field not in named}
+    return {field: values for field, values in given.items() if values is not None}
+
+
+def part_of(data: Dataset, fitted: Sequence[str] | None = None) -> Part:
+    """The rows of a source that is in memory or in Dask. `fitted` has a fit's feature names."""
+    X, roles = data.source, roles_of(data)
+    if (columns := column_names(X)) is not None:
+        return replace(roles.preferring(fitted, columns).part(X), **_arrays_of(data))
+    if roles.features is not None:
+        if not hasattr(X, "shape") or any(isinstance(key, str) for key in roles.features):
+            raise ValueError("features needs a frame, or an array and the indices of its columns.")
+        X = X[:, list(roles.features)]
+    return replace(Part(X, None), **_arrays_of(data))

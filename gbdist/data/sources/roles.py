@@ -1,0 +1,88 @@
+"""Which columns of a frame are the features, the label and so on."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from gbdist.data.schema import abridge
+from gbdist.data.shard import Part
+
+# The fields of a `Part` other than X, and the arguments of `Dataset` that give them.
+ROLE_NAMES = {"y": "label", "weights": "weight", "margins": "base_margin", "qid": "qid"}
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    """A `Dataset`'s arguments that name columns. It is plain data, which workers can be sent."""
+
+    label: str | None = None
+    weight: str | None = None
+    qid: str | None = None
+    base_margin: tuple[str, ...] = ()  # A column for each output.
+    features: tuple[Hashable, ...] | None = None  # None for all other columns.
+
+    @property
+    def targets(self) -> dict[str, tuple[str, ...]]:
+        """The columns of each field of a `Part` that has any, other than X."""
+        single = {"y": self.label, "weights": self.weight, "qid": self.qid}
+        fields: dict[str, tuple[str, ...]] = {f: (c,) for f, c in single.items() if c is not None}
+        return fields | ({"margins": self.base_margin} if self.base_margin else {})
+
+    def feature_columns(self, columns: Sequence[Hashable]) -> list[Any]:
+        """The features among a frame's columns. It is an error if a named column is absent."""
+        counts = Counter(columns)
+        if twice := [name for name, count in counts.items() if count > 1]:
+            raise ValueError(f"More than one column is named {twice[0]!r}. Make the names unique.")
+        named = {ROLE_NAMES[field]: names for field, names in self.targets.items()}
+        for role, names in [*named.items(), ("feature", self.features or ())]:
+            if absent := [name for name in names if name not in counts]:
+                raise ValueError(
+                    f"The {role} column {absent[0]!r} is missing. The columns are "
+                    f"{abridge(columns, 30)}."
+                )
+        if self.features is not None:
+            return list(self.features)
+        taken = {name for names in named.values() for name in names}
+        return [name for name in columns if name not in taken]
+
+    def preferring(self, names: Sequence[str] | None, columns: Sequence[Hashable]) -> Self:
+        """With a fit's features as the default ones, if the frame's columns include them all."""
+        if self.features is None and names is not None and set(names) <= set(columns):
+            return replace(self, features=tuple(names))
+        return self
+
+    def part(self, frame: Any, position: int | None = None) -> Part:
+        """A pandas, polars or Dask frame, or an Arrow table or batch, divided by role."""
+        columns = column_names(frame)
+        assert columns is not None
+        hidden = index_columns(frame.schema) if _is_arrow(frame) else set()
+        features = self.feature_columns(columns)
+        if self.features is None:
+            features = [name for name in features if name not in hidden]
+        fields: dict[str, Any] = {"y": None} | {
+            field: frame[names[0]] if len(names) == 1 else select(frame, names)
+            for field, names in self.targets.items()
+        }
+        X = frame if features == columns else select(frame, features)
+        return Part(X, **fields, position=position)
+
+
+def column_names(frame: Any) -> list[Any] | None:
+    """None if it is no frame."""
+    names = getattr(frame, "column_names" if _is_arrow(frame) else "columns", None)
+    return None if names is None else list(names)
+
+
+def select(frame: Any, names: Sequence[Hashable]) -> Any:
+    return frame.select(list(names)) if _is_arrow(frame) else frame[list(names)]
+
+
+def index_columns(schema: Any) -> set[str]:
+    """The columns of an Arrow schema in which pandas has stored its index."""
+    stored = (schema.pandas_metadata or {}).get("index_columns", ())
+    return {name for name in stored if isinstance(name, str)}
+
+
+def _is_arrow(frame: Any) -> bool:
+    return hasattr(type(frame), "column_names")
