@@ -1,6 +1,7 @@
 """Chooses the engine for a fit or a lazy prediction. A single rank needs none."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +36,11 @@ def fit(
     if comm is not None:
         return _fit_in_group(params, config, shard, comm)
     shard = open_shard(shard)
+    if source_kind(shard.train[0]) == "spark":
+        from gbdist.engines.spark.engine import SparkEngine
+
+        with closing(SparkEngine(params, config, shard)) as spark:
+            return Supervisor(spark, config.max_restarts, config.verbose, params.n_estimators).run()
     if _holds_collections(shard):
         _refuse_other_engines(shard.train[0])
         from gbdist.engines.dask.engine import DaskEngine
@@ -61,6 +67,10 @@ def fit(
 
 def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> Any:
     """The Dask array of `function` on each partition of X, and on the same rows of `more`."""
+    if source_kind(X) == "spark":
+        from gbdist.engines.spark import predict as on_spark
+
+        return on_spark.map_rows(function, X)
     _refuse_other_engines(X)
     from gbdist.engines.dask import predict
 

@@ -1,0 +1,75 @@
+"""Spark in local mode, beside xgboost.spark. Every run has a fresh session.
+
+XGBoost takes its features as one array column, which is the cheapest form for it on CPUs.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pyspark.sql import SparkSession, functions
+from sklearn.metrics import log_loss
+
+import gbdist
+from benchmarks import libraries
+from benchmarks.engines.data import COLUMNS, held_out_rows
+
+ROWS = 10_000_000
+# What a worker imports in any case, loaded before the clock starts.
+MODULES = {"gbdist": "gbdist.engines.spark.task", "xgboost": "xgboost.spark"}
+
+QUIET_SETTINGS = {
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.log.level": "OFF",
+}
+# For the tests and the fault campaign, whose time goes to starting the JVM and not to running it.
+_LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-BytecodeVerificationRemote"
+LIGHT_SETTINGS = QUIET_SETTINGS | {
+    "spark.driver.extraJavaOptions": _LIGHT_JVM,
+    "spark.executor.extraJavaOptions": _LIGHT_JVM,
+    "spark.sql.shuffle.partitions": "4",
+}
+
+
+def _fit(library: str, frame: Any, options: argparse.Namespace) -> Any:
+    """Returns a function from rows in memory to probabilities."""
+    model = libraries.classifier(library, options.rounds, options.threads, None)
+    if library == "gbdist":
+        model.set_params(n_workers=options.workers).fit(gbdist.Dataset(frame, label="y"))
+        return lambda X: model.predict_proba(X)[:, 1]
+    from xgboost.spark import SparkXGBClassifier
+
+    names = ["n_estimators", "learning_rate", "max_depth", "reg_lambda", "max_bin"]
+    names += ["min_child_weight", "tree_method"]
+    settings = {name: model.get_params()[name] for name in names}
+    # Its threads are spark.task.cpus.
+    estimator = SparkXGBClassifier(label_col="y", num_workers=options.workers, **settings)
+    booster = estimator.fit(frame.select(functions.array(COLUMNS).alias("features"), "y"))
+    return lambda X: booster.get_booster().inplace_predict(np.asarray(X))
+
+
+def measure(library: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    settings = QUIET_SETTINGS | {"spark.task.cpus": options.threads, "spark.driver.memory": "3g"}
+    builder = SparkSession.builder.master(f"local[{options.workers * options.threads}]")
+    with builder.config(map=settings).getOrCreate() as spark:
+        # Both libraries find the JVM's Parquet reader loaded, and their modules imported.
+        spark.read.parquet(str(min(folder.iterdir()))).limit(1000).toArrow()
+        workers = spark.sparkContext.parallelize(
+            [MODULES[library]] * options.workers, options.workers
+        )
+        workers.barrier().mapPartitions(
+            lambda names: [importlib.import_module(name).__name__ for name in names]
+        ).collect()
+        importlib.import_module(MODULES[library])
+        started = time.perf_counter()
+        predict = _fit(library, spark.read.parquet(str(folder)), options)
+        seconds = time.perf_counter() - started
+    test = held_out_rows()
+    return {"seconds": seconds, "log_loss": log_loss(test["y"], predict(test[COLUMNS]))}

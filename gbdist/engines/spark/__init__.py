@@ -1,0 +1,1 @@
+"""Fits and predictions on Spark frames."""

@@ -1,0 +1,214 @@
+"""A fit on Spark, as the driver runs it: deal the rows, run a task for each rank, and listen."""
+
+import pickle
+import re
+import time
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from pyspark import RDD
+from pyspark.accumulators import AddingAccumulatorParam
+
+from gbdist._warnings import WarningRecord
+from gbdist.data.shard import Part, Shard, naming_eval_set
+from gbdist.data.sources.dataset import source_kind
+from gbdist.distributed import DistributedError, MemoryStore
+from gbdist.distributed.config import resolve_config
+from gbdist.distributed.errors import name_rank
+from gbdist.distributed.network import LOOPBACK, split_address
+from gbdist.distributed.timeouts import SLICE
+from gbdist.engines.cores import CpuLimits
+from gbdist.engines.failures import WorkerLost, freeze_timeout
+from gbdist.engines.lazy import is_lazy
+from gbdist.engines.protocol import Send
+from gbdist.engines.remote.placement import assign_workers
+from gbdist.engines.remote.session import SessionSpec, WorkerResources
+from gbdist.engines.spark import internals, shuffle
+from gbdist.engines.spark.columns import FrameColumns, columns_of, frame_of
+from gbdist.engines.spark.job import SparkJob
+from gbdist.engines.spark.link import DriverLinks, Frame
+from gbdist.engines.spark.slots import Slots
+from gbdist.engines.spark.task import CATEGORIES, RankTask
+from gbdist.engines.worker import pickle_fit
+from gbdist.gpu import GpuError
+from gbdist.training.checkpoint.file import Checkpoint, from_bytes
+from gbdist.training.checkpoint.journal import JournalEntry
+from gbdist.training.params import RunConfig, TrainParams
+from gbdist.training.progress import RoundState
+
+# A rank's heartbeats come from a Python thread, which busy cores or an import can hold up.
+_SHORTEST_SILENCE = 6.0
+_SHORTEST_START = 30.0
+# Seconds that Spark gets to say why a rank's link has closed, or to hand in its last messages.
+_REPORT_SECONDS = 1.5
+_EXIT_SECONDS = 2.0
+
+
+class SparkEngine:
+    """Call `close` after the last attempt."""
+
+    def __init__(self, params: TrainParams, config: RunConfig, shard: Shard) -> None:
+        self._fit = pickle_fit(params, config)
+        self._config = config
+        (train,) = shard.train
+        columns = columns_of(train)
+        self._frames = {0: (_batch_frame(train), columns)}
+        self._datasets: list[FrameColumns | Part] = [columns]
+        for index, (rows,) in enumerate(shard.evals):
+            with naming_eval_set(index):
+                self._add_eval_set(rows, columns.features)
+        self._context = train.source.sparkSession.sparkContext
+        self._slots = Slots.plan(self._context, config)
+        self._freeze_timeout = max(freeze_timeout(config.timeout), _SHORTEST_SILENCE)
+        self._rows: RDD | None = None
+        self._attempt = ExitStack()
+        self._job: SparkJob | None = None
+
+    def _add_eval_set(self, rows: Any, features: list[str]) -> None:
+        if source_kind(rows) == "spark":
+            columns = columns_of(rows, features)
+            self._frames[len(self._datasets)] = _batch_frame(rows), columns
+            self._datasets.append(columns)
+        elif isinstance(rows, Part) and not any(map(is_lazy, vars(rows).values())):
+            self._datasets.append(rows)
+        else:
+            raise TypeError(
+                "On Spark, an eval set must be a Dataset of a Spark frame, or be in memory. Read "
+                "it with Spark."
+            )
+
+    def start(self, restart_from: Checkpoint | None, send: Send) -> int:
+        slots, spec, self._send = self._slots, SessionSpec.new(self._config), send
+        self._resources: dict[int, WorkerResources] = {}
+        self._closed_at: dict[int, float] = {}  # In the order in which their links closed.
+        self._ended: set[int] = set()  # Those that have left their last messages with Spark.
+        self._relayed: set[int] = set()
+        driver = self._listen(spec.token)
+        self._results = self._context.accumulator((), AddingAccumulatorParam(()))
+        self._attempt.callback(setattr, self._results, "value", ())  # PySpark keeps it for ever.
+        task = RankTask(
+            spec, self._fit, self._datasets, restart_from, driver, slots.is_local, self._results
+        )
+        patience = slots.patience if self._job is None else slots.patience_for_executors
+        self._job = SparkJob(self._context, lambda: self._ranks(task), slots.n_ranks, patience)
+        ranks = range(slots.n_ranks)
+        while len(self._resources) < len(ranks):
+            self.check(ranks, SLICE)
+        self._place_ranks()
+        return len(ranks)
+
+    def check(self, ranks: Collection[int], seconds: float = 0) -> None:
+        assert self._job is not None
+        for rank, frame in self._links.poll(seconds):
+            self._receive(rank, frame)
+        now, results = time.monotonic(), dict(self._results.value)
+        # The others' errors are only symptoms of what such a rank is about to report.
+        awaited = [at for rank, at in self._closed_at.items() if rank not in results]
+        if awaited and now < awaited[0] + _REPORT_SECONDS and not self._job.failed:
+            return
+        for rank in results.keys() - self._relayed:
+            self._relayed.add(rank)
+            for message in pickle.loads(results[rank]):
+                self._send(message)
+        self._raise_if_lost([rank for rank in ranks if rank not in results], self._job)
+
+    def stop(self, error: BaseException | None) -> None:
+        self._attempt.close()
+        if self._job is not None:
+            self._job.end(_EXIT_SECONDS if error is None else 0)
+
+    def close(self) -> None:
+        if self._rows is not None:
+            with suppress(Exception):  # The session may have stopped.
+                internals.remove_last_shuffle(self._rows)
+
+    def _listen(self, token: str) -> tuple[str, int]:
+        """Where Spark's driver listens, unless our variables say else."""
+        network = resolve_config("tcp", 0, 1, MemoryStore(), None).network
+        if self._slots.is_local:
+            bind = host = LOOPBACK
+        else:
+            settings = self._context.getConf()
+            host = settings.get("spark.driver.host")
+            bind = network.bind_address or settings.get("spark.driver.bindAddress", host)
+            host = split_address(network.advertise_address or host)[0]
+        self._links = DriverLinks(bind, network.port_range, token)
+        self._attempt.callback(self._links.close)
+        return host, self._links.port
+
+    def _ranks(self, task: RankTask) -> RDD:
+        if self._rows is None:
+            self._rows = shuffle.deal(self._frames, self._slots.n_ranks)
+        # A barrier stage takes all of its slots at once, so two fits can't each hold half of them.
+        # Spark refuses it under dynamic allocation.
+        stage = self._rows if self._slots.is_dynamic else self._rows.barrier()
+        return stage.mapPartitionsWithIndex(task)
+
+    def _place_ranks(self) -> None:
+        resources = [self._resources[rank] for rank in sorted(self._resources)]
+        try:
+            contexts = assign_workers(resources, self._config, "Spark")
+        except GpuError as error:
+            if not self._slots.is_local:
+                error.add_note("Give each task a whole GPU: spark.task.resource.gpu.amount=1.")
+            raise
+        for context in contexts:
+            names = ("rank", "world_size", "device", "n_threads")
+            place = {name: getattr(context, name) for name in names}
+            self._links.send(context.rank, "place", [place, resources[0].store])
+
+    def _receive(self, rank: int, frame: Frame) -> None:
+        match frame:
+            case "resources", dict(fields), _:
+                fields["cpu_limits"] = CpuLimits(**fields["cpu_limits"])
+                fields["gpus"] = {int(index): at for index, at in fields["gpus"].items()}
+                self._resources[rank] = WorkerResources(**fields)
+            case "rounds", int(first), segment:
+                self._send(JournalEntry(first, from_bytes(segment)))
+            case "progress", dict(fields), _:
+                self._send(RoundState(**fields))
+            case "warning", [message, category], _:
+                self._send(WarningRecord(message, CATEGORIES[category]))
+            case "ended", _, _:
+                self._ended.add(rank)
+            case "closed", _, _:
+                self._closed_at[rank] = time.monotonic()
+
+    def _raise_if_lost(self, ranks: list[int], job: SparkJob) -> None:
+        if not ranks:
+            return
+        # After one death, Spark kills the other tasks of a barrier stage. They are not to blame.
+        failed, dead = job.failed, [rank for rank in self._closed_at if rank not in self._ended]
+        if failed:
+            rank = min(failed)
+            raise self._loss(rank, f"has died: {_without_java_trace(failed[rank])}")
+        if job.error is not None:
+            if not self._links.heard_at or isinstance(job.error, DistributedError):
+                raise job.error
+            reason = _without_java_trace(str(getattr(job.error, "java_exception", job.error)))
+            raise DistributedError(f"Spark has ended the fit's job: {reason}.") from job.error
+        if dead:
+            raise self._loss(dead[0], "has died: its connection to the driver has closed")
+        now, limit = time.monotonic(), self._freeze_timeout
+        for rank in ranks:
+            if rank in self._links.heard_at:
+                if now - self._links.heard_at[rank] > limit:
+                    raise self._loss(rank, f"is frozen: it has not reported for {limit:g} s")
+            elif now - (job.started_at or now) > (longest := max(limit, _SHORTEST_START)):
+                raise self._loss(rank, f"has not reported in the {longest:g} s since it started")
+
+    def _loss(self, rank: int, why: str) -> WorkerLost:
+        known = self._resources.get(rank)
+        name = name_rank(rank, known.host) if known else f"rank {rank}"
+        return WorkerLost(DistributedError(f"The Spark task of {name} {why}.", [rank]))
+
+
+def _batch_frame(data: Any) -> Any:
+    if (frame := frame_of(data)).isStreaming:
+        raise ValueError("A fit needs all of its rows, so not a stream. Use spark.read.")
+    return frame
+
+
+def _without_java_trace(text: str) -> str:
+    return re.split(r"\n\s+at ", text)[0].strip().rstrip(".")

@@ -1,0 +1,104 @@
+"""The parts of Spark's JVM side that gbdist calls, which PySpark does not expose."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark import RDD, SparkContext
+from pyspark.serializers import NoOpSerializer
+from pyspark.sql import DataFrame, SparkSession
+
+
+@dataclass(frozen=True)
+class StageLoad:
+    """A stage that Spark is running, or that is waiting for slots."""
+
+    stage: int
+    n_running: int
+    n_done: int
+
+
+def has_shuffle(frame: DataFrame) -> bool:
+    return "Exchange" in frame._jdf.queryExecution().executedPlan().toString()
+
+
+def planned(frame: DataFrame, session: SparkSession) -> DataFrame:
+    """The frame's rows under its own final plan, which no later step makes Spark rewrite.
+
+    This runs the frame's shuffles, if its session plans adaptively.
+    """
+    rows, schema = frame._jdf.queryExecution().toRdd(), frame._jdf.schema()
+    return DataFrame(session._jsparkSession.internalCreateDataFrame(rows, schema, False), session)
+
+
+def arrow_batches(frame: DataFrame) -> DataFrame:
+    """A row for each Arrow record batch that `toArrow` would collect, in the column `value`."""
+    session = frame.sparkSession
+    batches = frame._jdf.toArrowBatchRdd()
+    return DataFrame(session._jsparkSession.createDataset(batches, _bytes(session)).toDF(), session)
+
+
+def byte_strings(frame: DataFrame) -> RDD:
+    """The values of a frame's one binary column, which reach Python as they are."""
+    session = frame.sparkSession
+    values = getattr(frame._jdf, "as")(_bytes(session)).toJavaRDD()
+    return RDD(values, session.sparkContext, NoOpSerializer())
+
+
+def _bytes(session: Any) -> Any:
+    return session._jvm.org.apache.spark.sql.Encoders.BINARY()
+
+
+def remove_last_shuffle(rows: RDD) -> None:
+    """Free its files, which Spark would keep until the driver's JVM collects its garbage."""
+    dependency = rows._jrdd.rdd().dependencies().head()
+    while dependency.getClass().getSimpleName() != "ShuffleDependency":
+        dependency = dependency.rdd().dependencies().head()
+    cleaner = _scala(rows.context).cleaner()
+    if cleaner.isDefined():
+        cleaner.get().doCleanupShuffle(dependency.shuffleId(), False)
+
+
+def is_local(context: SparkContext) -> bool:
+    return _scala(context).isLocal()
+
+
+def has_dynamic_allocation(context: SparkContext) -> bool:
+    return _scala(context).executorAllocationManager().isDefined()
+
+
+def slot_count(context: SparkContext) -> int:
+    """How many tasks the executors can run at once, given a task's cores and GPUs."""
+    scala = _scala(context)
+    return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
+
+
+def stage_loads(context: SparkContext) -> list[StageLoad]:
+    """From the scheduler itself: the status tracker's counts can be ten seconds old."""
+    stages = _items(_scala(context).taskScheduler().rootPool().getSortedTaskSetQueue())
+    return [StageLoad(s.stageId(), s.runningTasks(), s.tasksSuccessful()) for s in stages]
+
+
+def stages_of(context: SparkContext, tag: str) -> set[int]:
+    """The stages of the jobs that have this tag."""
+    ids = _scala(context).statusTracker().getJobIdsForTag(tag)
+    jobs = map(context.statusTracker().getJobInfo, ids)
+    return {stage for job in jobs if job for stage in job.stageIds}
+
+
+def failed_tasks(context: SparkContext, stage: int) -> dict[int, str]:
+    """Spark's reason for each task that has failed in the stage's first attempt."""
+    jvm: Any = context._jvm
+    failed = [jvm.org.apache.spark.status.api.v1.TaskStatus.FAILED]
+    unsorted = jvm.scala.Option.empty()
+    tasks = _scala(context).statusStore().taskList(stage, 0, 0, 16, unsorted, True, failed)
+    reasons = ((task.index(), task.errorMessage()) for task in _items(tasks))
+    return {index: reason.get() for index, reason in reasons if reason.isDefined()}
+
+
+def _scala(context: Any) -> Any:
+    return context._jsc.sc()
+
+
+def _items(sequence: Any) -> Iterator[Any]:
+    return map(sequence.apply, range(sequence.size()))

@@ -1,0 +1,113 @@
+"""The Spark jobs of one attempt: run on a thread, watched, and cancelled.
+
+The caller's thread makes no call to the JVM meanwhile. PySpark's handler of Ctrl-C makes one, and
+would garble a call that it interrupted.
+"""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+from pyspark import RDD, InheritableThread, SparkContext
+
+from gbdist.distributed import DistributedError
+from gbdist.engines.spark import internals
+
+_POLL = 0.25
+_CANCEL_SECONDS = 1.0  # The caller waits this long for a cancellation, which goes on without it.
+
+
+class SparkJob:
+    """`prepare` returns the ranks' RDD, and may itself run jobs, such as the frame's shuffles.
+
+    `patience` is how many seconds the jobs may wait for slots.
+    """
+
+    def __init__(
+        self, context: SparkContext, prepare: Callable[[], RDD], n_ranks: int, patience: float
+    ) -> None:
+        self.error: BaseException | None = None  # Why the jobs have ended early, or can't start.
+        self.started_at: float | None = None  # When every rank had been given a slot.
+        self.failed: dict[int, str] = {}  # Spark's reason for each rank whose task has failed.
+        self._context = context
+        self._n_ranks = n_ranks
+        self._patience = patience
+        self._tag = f"gbdist-{uuid.uuid4().hex}"
+        self._ranks_tag = f"{self._tag}-ranks"
+        self._is_over = threading.Event()
+        # It inherits the caller's job group and scheduler pool.
+        self._runner = InheritableThread(lambda: self._run(prepare), name="gbdist-job", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="gbdist-job-watcher", daemon=True)
+        self._runner.start()
+        self._watcher.start()
+
+    def end(self, grace: float = 0) -> None:
+        """Cancel what is still running after `grace` seconds. Spark then kills those workers."""
+        try:
+            self._runner.join(grace)
+        finally:
+            self._is_over.set()
+        self._watcher.join(_CANCEL_SECONDS)
+
+    def _run(self, prepare: Callable[[], RDD]) -> None:
+        try:
+            self._context.setJobDescription("gbdist: fit")
+            # Spark kills a task's Python process only if the task does not end by itself.
+            self._context.setInterruptOnCancel(False)
+            self._context.addJobTag(self._tag)
+            ranks = prepare()
+            self._context.addJobTag(self._ranks_tag)
+            if not self._is_over.is_set():
+                ranks.collect()
+        except BaseException as error:
+            self.error = self.error or error
+
+    def _watch(self) -> None:
+        served_at = time.monotonic()
+        try:
+            while not self._is_over.wait(_POLL):
+                if not (shortage := self._look()):
+                    served_at = time.monotonic()
+                elif time.monotonic() - served_at > self._patience:
+                    raise DistributedError(f"After {self._patience:g} s, {shortage}")
+        except Exception as error:
+            self.error = self.error or error
+        with suppress(Exception):  # The session may have stopped.
+            while self._runner.is_alive():  # It may be just about to submit a job.
+                self._context.cancelJobsWithTag(self._tag)
+                self._runner.join(_POLL)
+
+    def _look(self) -> str | None:
+        """Note how the ranks' tasks are doing. If the jobs are waiting for slots, say why."""
+        context = self._context
+        # A job's last stage has the highest number.
+        last = max(internals.stages_of(context, self._ranks_tag), default=None)
+        if last is not None:
+            self.failed = internals.failed_tasks(context, last)
+        if self.started_at is not None:
+            return None
+        loads, own = internals.stage_loads(context), internals.stages_of(context, self._tag)
+        if any(s.stage == last and s.n_running + s.n_done >= self._n_ranks for s in loads):
+            self.started_at = time.monotonic()
+            return None
+        if any(s.n_running for s in loads if s.stage in own and s.stage != last):
+            return None
+        n_slots = internals.slot_count(context)
+        if n_slots < self._n_ranks:
+            return too_few_slots(self._n_ranks, n_slots)
+        if not any(s.stage in own for s in loads):  # The driver is planning.
+            return None
+        n_busy = sum(s.n_running for s in loads if s.stage not in own)
+        return (
+            f"the fit still needs {self._n_ranks} Spark task slot(s) at once, but other jobs hold "
+            f"{n_busy} of the {n_slots}. Wait for those jobs to end, or lower n_workers."
+        )
+
+
+def too_few_slots(n_ranks: int, n_slots: int) -> str:
+    return (
+        f"the fit needs {n_ranks} Spark task slot(s) at once, but the executors have {n_slots}. "
+        "Lower n_workers, add executors, or lower spark.task.cpus."
+    )

@@ -1,0 +1,152 @@
+"""A connection from each rank to the driver, as Spark tells nothing of a task until it has ended.
+
+It carries heartbeats, progress and rounds, as JSON and in the checkpoint's format. What needs
+pickle, such as an error or the model, goes through Spark.
+"""
+
+import json
+import select
+import selectors
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gbdist.distributed import DistributedError
+from gbdist.distributed.handshake import Acceptor, Handshake, derive_secret
+from gbdist.distributed.network import dial, listen
+from gbdist.distributed.timeouts import Deadline, Expired
+
+Frame = tuple[str, Any, bytes]  # A kind, a value that JSON can hold, and bytes.
+
+_LENGTHS = struct.Struct("!IQ")
+_HEARTBEAT_SECONDS = 0.5
+_DIAL_SECONDS = 20.0
+_PURPOSE = "spark driver"
+
+
+def _encode(kind: str, value: Any, payload: bytes = b"") -> bytes:
+    text = json.dumps([kind, value]).encode()
+    return _LENGTHS.pack(len(text), len(payload)) + text + payload
+
+
+def _receive(sock: socket.socket, buffer: bytearray) -> list[Frame] | None:
+    """Read from a readable socket: the frames that are now whole, or None if it has closed."""
+    try:
+        data = sock.recv(1 << 20)
+    except OSError:
+        return None
+    buffer += data
+    frames = []
+    while len(buffer) >= _LENGTHS.size:
+        n_text, n_payload = _LENGTHS.unpack_from(buffer)
+        middle = _LENGTHS.size + n_text
+        if len(buffer) < middle + n_payload:
+            break
+        kind, value = json.loads(buffer[_LENGTHS.size : middle])
+        frames.append((kind, value, bytes(buffer[middle : middle + n_payload])))
+        del buffer[: middle + n_payload]
+    return frames if data else None
+
+
+class DriverLinks:
+    """The driver's ends. It has no thread, so `poll` must be called often."""
+
+    def __init__(self, address: str, ports: tuple[int, int] | None, token: str) -> None:
+        self._listener = listen(address, ports, token)
+        self.port: int = self._listener.getsockname()[1]
+        self.heard_at: dict[int, float] = {}  # For each rank that has connected.
+        self._sockets: dict[int, socket.socket] = {}
+        self._selector = selectors.DefaultSelector()
+        self._acceptor = Acceptor(self._listener, derive_secret(token, _PURPOSE), self._selector)
+
+    def poll(self, seconds: float = 0) -> list[tuple[int, Frame]]:
+        """What the ranks have sent. A rank's last frame has the kind "closed"."""
+        self._acceptor.check()
+        frames: list[tuple[int, Frame]] = []
+        end = time.monotonic() + _HEARTBEAT_SECONDS
+        while time.monotonic() < end and (events := self._selector.select(seconds)):
+            seconds = 0
+            for key, _ in events:
+                if key.data is not self._acceptor:
+                    frames += self._read(*key.data)
+                elif handshake := self._acceptor.handle(key.fileobj):
+                    self._admit(handshake.claim, handshake.sock)
+        return frames
+
+    def send(self, rank: int, kind: str, value: Any) -> None:
+        """For a short frame. If the rank has gone, `poll` will say so."""
+        with suppress(OSError):
+            self._sockets[rank].sendall(_encode(kind, value), socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        self._acceptor.close()
+        for each in (self._selector, self._listener, *self._sockets.values()):
+            each.close()
+
+    def _admit(self, rank: int, sock: socket.socket) -> None:
+        if rank in self._sockets:  # Spark is running the task again. Restarts are the supervisor's.
+            sock.close()
+            return
+        self._sockets[rank], self.heard_at[rank] = sock, time.monotonic()
+        self._selector.register(sock, selectors.EVENT_READ, (rank, bytearray()))
+
+    def _read(self, rank: int, buffer: bytearray) -> list[tuple[int, Frame]]:
+        self.heard_at[rank] = time.monotonic()
+        frames = _receive(self._sockets[rank], buffer)
+        if frames is None:
+            self._selector.unregister(self._sockets[rank])
+            frames = [("closed", None, b"")]
+        return [(rank, frame) for frame in frames]
+
+
+class RankLink:
+    """A rank's end. `local_address` is the one of this machine's that reaches the driver."""
+
+    def __init__(self, host: str, port: int, token: str, rank: int) -> None:
+        deadline = Deadline(_DIAL_SECONDS)
+        try:
+            self._sock = dial(host, port, deadline)
+            handshake = Handshake(self._sock, derive_secret(token, _PURPOSE), claim=rank)
+            while not handshake.advance():
+                deadline.wait_for(self._sock, select.POLLIN)
+        except (OSError, Expired) as error:
+            raise DistributedError(
+                f"rank {rank} can't reach the driver at {host}, port {port}: "
+                f"{str(error) or 'no answer'}. Behind a firewall, open a range of ports, and give "
+                "it to the driver and the executors as GBDIST_PORT_RANGE."
+            ) from None
+        self._sock.setblocking(True)
+        self.local_address: str = self._sock.getsockname()[0]
+        self._mutex = threading.Lock()
+
+    def listen(self, receive: Callable[[Frame | None], None]) -> None:
+        """On a thread, send heartbeats and pass on the driver's frames, and None at the end."""
+
+        def run() -> None:
+            buffer, poller = bytearray(), select.poll()
+            poller.register(self._sock, select.POLLIN)
+            while True:
+                if not poller.poll(_HEARTBEAT_SECONDS * 1000):
+                    self.send("heartbeat")
+                elif (frames := _receive(self._sock, buffer)) is None:
+                    return receive(None)
+                else:
+                    for frame in frames:
+                        receive(frame)
+
+        self._thread = threading.Thread(target=run, name="gbdist-driver-link", daemon=True)
+        self._thread.start()
+
+    def send(self, kind: str, value: Any = None, payload: bytes = b"") -> None:
+        with self._mutex, suppress(OSError):  # The thread finds that the driver has gone.
+            self._sock.sendall(_encode(kind, value, payload), socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        with self._sock:
+            with suppress(OSError):
+                self._sock.shutdown(socket.SHUT_RDWR)
+            self._thread.join(_DIAL_SECONDS)

@@ -1,0 +1,111 @@
+"""Lazy prediction: the frame with one more column, which an Arrow UDF computes."""
+
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+from pyspark import TaskContext
+from pyspark.sql import DataFrame, functions
+from pyspark.sql.pandas.types import from_arrow_type
+
+from gbdist.data.encoding import check_columns
+from gbdist.data.schema import Schema
+from gbdist.data.sources.dataset import Dataset, roles_of
+from gbdist.engines.spark import internals
+from gbdist.engines.spark.columns import FrameColumns, frame_of, is_vector
+from gbdist.engines.spark.task import assigned_gpus
+
+RESULT = "prediction"
+
+
+def map_rows(function: Callable[..., Any], data: Dataset) -> DataFrame:
+    """`function` is a fitted estimator's method, or a `partial` of one."""
+    frame, estimator = frame_of(data), _estimator_of(function)
+    if RESULT in map(str.lower, frame.columns):
+        raise ValueError(f"The frame has a column named {RESULT!r} already. Rename or drop it.")
+    schema = estimator.model_.schema
+    columns = _choose_columns(frame, data, schema, type(estimator).__name__)
+    with warnings.catch_warnings(action="ignore"):  # One trial row gives the result's type.
+        kind = _to_arrow(function(np.full((1, schema.n_features), np.nan, np.float32))).type
+    context = frame.sparkSession.sparkContext
+    # An executor fetches a broadcast once, and each of its Python processes keeps what it loads.
+    shared = context.broadcast(_ByValue(cloudpickle.dumps(function)))
+    device, is_local = estimator.device, internals.is_local(context)
+
+    def gbdist_predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        own = shared.value
+        _estimator_of(own).device = _task_device(device, is_local)
+        for rows in batches:
+            part = columns.part(pa.RecordBatch.from_struct_array(rows))
+            margins = () if part.margins is None else (part.margins,)
+            yield _to_arrow(own(part.X, *margins)).cast(kind)
+
+    udf = functions.arrow_udf(gbdist_predict, from_arrow_type(kind))
+    return frame.withColumn(RESULT, udf(functions.expr(f"struct({','.join(columns.expressions)})")))
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """Unpickles as what it holds. A broadcast's own pickler refuses lambdas, as of an objective."""
+
+    payload: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.payload,)
+
+
+def _estimator_of(function: Any) -> Any:
+    return getattr(function, "func", function).__self__
+
+
+def _task_device(device: Any, is_local: bool) -> Any:
+    """With "auto", a batch has too few rows to be worth a GPU."""
+    if device in ("auto", "cpu"):
+        return "cpu"
+    task: Any = TaskContext.get()
+    assigned = assigned_gpus(task, is_local)
+    return device if assigned is None else f"cuda:{assigned[0]}" if assigned else "cpu"
+
+
+def _choose_columns(frame: DataFrame, data: Dataset, schema: Schema, owner: str) -> FrameColumns:
+    """Wrong columns are refused here, unless it takes a vector's width to tell."""
+    vectors = [field.name for field in frame.schema if is_vector(field.dataType)]
+    roles = roles_of(data).preferring(_fitted_columns(frame, vectors, schema), frame.columns)
+    # The rows to predict need not have the label that the `Dataset` names.
+    present = {
+        role: name if (name := getattr(roles, role)) in frame.columns else None
+        for role in ("label", "weight", "qid")
+    }
+    features = replace(roles, **present).feature_columns(frame.columns)
+    if not set(features) & set(vectors):
+        check_columns(schema, owner, tuple(features), len(features))
+    used = replace(roles, label=None, weight=None, qid=None, features=tuple(features))
+    return FrameColumns.of(frame, used)
+
+
+def _fitted_columns(frame: DataFrame, vectors: list[str], schema: Schema) -> list[str] | None:
+    """The columns that gave the fit's features, if the frame shows which they are."""
+    if schema.names is None:
+        return ["features"] if "features" in vectors else vectors if len(vectors) == 1 else None
+    columns = set(frame.columns)
+
+    def column_of(name: str) -> str:
+        stem = name.rpartition("_")[0]
+        return stem if name not in columns and stem in vectors else name
+
+    return list(dict.fromkeys(map(column_of, schema.names)))
+
+
+def _to_arrow(values: np.ndarray) -> pa.Array:
+    """An entry for each row, with a level of arrays for each further axis."""
+    column = pa.array(values.ravel())
+    if pa.types.is_unsigned_integer(column.type):  # Spark has no such type.
+        column = column.cast(pa.int64())
+    for width in reversed(values.shape[1:]):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, width), column)
+    return column

@@ -1,0 +1,147 @@
+"""The Spark task that runs one rank, in one of an executor's Python processes."""
+
+import os
+import pickle
+import queue
+from collections.abc import Iterable
+from contextlib import closing, nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import cloudpickle
+from pyspark import Accumulator, TaskContext
+
+from gbdist import _warnings
+from gbdist._warnings import WarningRecord
+from gbdist.data.shard import Part, Shard, naming_eval_set
+from gbdist.data.table import CategoricalFeatures
+from gbdist.engines.failures import Failure
+from gbdist.engines.protocol import Message
+from gbdist.engines.remote.session import RankSession, SessionSpec
+from gbdist.engines.remote.shares import take_over
+from gbdist.engines.spark.columns import FrameColumns
+from gbdist.engines.spark.link import Frame, RankLink
+from gbdist.engines.spark.shuffle import read_batches
+from gbdist.engines.worker import recording_warnings
+from gbdist.training.checkpoint.file import Checkpoint, to_bytes
+from gbdist.training.checkpoint.journal import JournalEntry
+from gbdist.training.context import WorkerContext
+from gbdist.training.progress import RoundState
+
+# Spark gives a Python process one task at a time, so it holds one communicator.
+NEEDS_SYNC = False
+
+# The warnings that the driver can be told of by name, and so at once.
+CATEGORIES = {
+    name: kind
+    for name, kind in vars(_warnings).items()
+    if isinstance(kind, type) and issubclass(kind, Warning)
+}
+
+_ENDED = "the Spark driver has ended it"
+
+
+@dataclass(frozen=True)
+class RankTask:
+    spec: SessionSpec
+    fit: bytes  # Pickled apart, so that a callable that won't load is an error we can report.
+    datasets: list[FrameColumns | Part]  # A part is an eval set from the driver's memory.
+    restart_from: Checkpoint | None
+    driver: tuple[str, int]
+    is_local: bool
+    # Takes each rank's last messages. Unlike a job's result, they arrive as each task ends.
+    results: Accumulator
+
+    def __call__(self, rank: int, items: Iterable[bytes]) -> list[None]:
+        with closing(RankLink(*self.driver, self.spec.token, rank)) as link:
+            orders: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+            address = link.local_address
+            session = RankSession(self.spec, address, address, serves_store=rank == 0)
+
+            def receive(frame: Frame | None) -> None:
+                if frame is None:
+                    session.close(_ENDED)
+                orders.put(frame)
+
+            link.listen(receive)
+            task: Any = TaskContext.get()
+            assigned = assigned_gpus(task, self.is_local)
+            link.send("resources", asdict(session.resources(f"{rank:09}", task.cpus(), assigned)))
+            if (order := orders.get()) is not None:
+                place, store = order[1]
+                context = WorkerContext(**place, restart_from=None if rank else self.restart_from)
+                messages = self._train(session, context, tuple(store), items, link)
+                self.results.add(((rank, cloudpickle.dumps(messages)),))
+                link.send("ended")
+        return []
+
+    def _train(
+        self,
+        session: RankSession,
+        context: WorkerContext,
+        store: tuple[str, int],
+        items: Iterable[bytes],
+        link: RankLink,
+    ) -> list[Message]:
+        """Run the rank, and return the messages that the link can't carry."""
+        kept: list[Message] = []
+
+        def send(message: Message) -> None:
+            match message:
+                case JournalEntry() if context.rank == 0:
+                    link.send("rounds", message.first, to_bytes(message.segment))
+                case JournalEntry():
+                    pass
+                case RoundState():
+                    link.send("progress", asdict(message))
+                case WarningRecord(location=None) if message.category in CATEGORIES.values():
+                    link.send("warning", [message.message, message.category.__name__])
+                case _:
+                    kept.append(message)
+
+        try:
+            params, config = pickle.loads(self.fit)
+        except Exception as error:
+            error.add_note(f"Raised on rank {context.rank} while it loaded the fit.")
+            return [Failure(context.rank, error)]
+
+        def load() -> Shard:
+            return self._load(items, context.rank, params.categorical_features)
+
+        with recording_warnings() as take_warnings:
+            session.train(
+                params,
+                config,
+                context,
+                store,
+                load,
+                send,
+                needs_sync=NEEDS_SYNC,
+                bar_in_caller=True,
+            )
+            return [*dict.fromkeys(take_warnings()), *kept]
+
+    def _load(self, items: Iterable[bytes], rank: int, categorical: CategoricalFeatures) -> Shard:
+        columns = {i: c for i, c in enumerate(self.datasets) if isinstance(c, FrameColumns)}
+        parts = [[each] if isinstance(each, Part) and rank == 0 else [] for each in self.datasets]
+        for dataset, position, batch in read_batches(items, columns):
+            with naming_eval_set(dataset - 1) if dataset else nullcontext():
+                part = columns[dataset].part(batch, position)
+            # One at a time, so that the batches are never all in memory beside their copies.
+            parts[dataset] += take_over([[part]], categorical).train
+        train, *evals = map(tuple, parts)
+        return Shard(train, tuple(evals))
+
+
+def assigned_gpus(task: TaskContext, is_local: bool) -> list[int] | None:
+    """The indexes of the task's GPUs. None allows any, as a local Spark assigns none."""
+    if "gpu" not in task.resources():
+        return None if is_local else []
+    # An address is what the executor's discovery script printed: as a rule, an index.
+    visible = [each.strip() for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    addresses = task.resources()["gpu"].addresses
+    return [
+        visible.index(each) if each in visible else int(each)
+        for each in addresses
+        if each in visible or each.isdecimal()
+    ]

@@ -1,0 +1,86 @@
+"""Spark's vector and array columns, as Arrow holds them, as matrices."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.sparse import csr_array
+
+# Beside other columns, a vector's entries become columns of a frame, which is dense.
+_WIDEST_SPARSE_AMONG_COLUMNS = 4096
+
+
+def holds_rows(kind: pa.DataType) -> bool:
+    """Whether a column of this type has several numbers in each row."""
+    if pa.types.is_struct(kind):
+        return kind.names == ["type", "size", "indices", "values"]
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
+
+
+def to_features(batch: pa.RecordBatch) -> pa.Table | np.ndarray | csr_array:
+    """A lone vector is a matrix without names. Beside other columns, v gives v_0, v_1 and so on."""
+    if batch.num_columns == 1 and holds_rows(batch.schema.types[0]):
+        return to_matrix(batch[0], batch.schema.names[0])
+    names, columns = [], []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if holds_rows(column.type):
+            entries = to_dense(column, name).T
+            names += [f"{name}_{index}" for index in range(len(entries))]
+            columns += map(pa.array, entries)
+        else:
+            names.append(name)
+            columns.append(column)
+    return pa.table(columns, names)
+
+
+def to_dense(column: pa.Array, name: str) -> np.ndarray:
+    matrix = to_matrix(column, name)
+    if isinstance(matrix, np.ndarray):
+        return matrix
+    if matrix.shape[1] > _WIDEST_SPARSE_AMONG_COLUMNS:
+        raise ValueError(
+            f"Column {name!r} has sparse vectors of {matrix.shape[1]:,} entries, which stay sparse "
+            "only as the one feature column. Join the features with VectorAssembler, or choose "
+            f"features=[{name!r}]."
+        )
+    return matrix.toarray()
+
+
+def to_matrix(column: pa.Array, name: str) -> np.ndarray | csr_array:
+    """Sparse if any row is. The column has at least one row."""
+    if column.null_count:
+        raise ValueError(f"Column {name!r} has a null in place of a vector. Drop such rows.")
+    is_vector = pa.types.is_struct(column.type)
+    lists = column.field("values") if is_vector else column
+    values, counts = _numbers(lists.flatten(), name), pc.list_value_length(lists).to_numpy()
+    # A vector's type is 0 if it is sparse, and only then has it a size and indices.
+    is_sparse = column.field("type").to_numpy() == 0 if is_vector else np.zeros(len(column), bool)
+    if not is_sparse.any():
+        return values.reshape(len(column), _common_width(counts, name))
+    sizes = np.where(is_sparse, column.field("size").fill_null(0).to_numpy(), counts)
+    width = _common_width(sizes, name)
+    is_indexed = np.repeat(is_sparse, counts)
+    indices = np.empty(len(values), np.int32)
+    indices[is_indexed] = column.field("indices").flatten().to_numpy()
+    indices[~is_indexed] = np.tile(np.arange(width), np.count_nonzero(~is_sparse))
+    starts = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+    return csr_array((values.copy(), indices, starts), shape=(len(column), width))
+
+
+def _numbers(values: pa.Array, name: str) -> np.ndarray:
+    """With NaN for null."""
+    if pa.types.is_decimal(values.type):
+        return np.array(values.to_pylist(), np.float64)
+    if pa.types.is_boolean(values.type):
+        values = values.cast(pa.float32())
+    if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type)):
+        raise TypeError(f"Column {name!r} holds arrays of {values.type}, but they must be numbers.")
+    return values.to_numpy(zero_copy_only=False)
+
+
+def _common_width(sizes: np.ndarray, name: str) -> int:
+    if sizes.min() != sizes.max():
+        raise ValueError(
+            f"Column {name!r} has vectors of {sizes.min():,} and of {sizes.max():,} entries. "
+            "Give every row the same number."
+        )
+    return int(sizes[0])
