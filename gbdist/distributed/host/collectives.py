@@ -1,11 +1,12 @@
 """Collectives on host arrays, over a transport that links rank r to r ± 1, r ± 2, r ± 4, ...
 
-Small buffers take the ceil(log2 n) rounds of Bruck's all-gather. Large ones go round the ring,
-straight from and into the caller's memory, each rank sending 2 (n - 1) / n of the buffer for
-an all-reduce, which is the least possible.
+Small buffers take the ceil(log2 n) rounds of Bruck's all-gather. A reduction whose n parts are
+small takes as many rounds of recursive halving. Large buffers go round the ring, straight from and
+into the caller's memory. By halving and by the ring, each rank sends 2 (n - 1) / n of the buffer
+for an all-reduce, which is the least possible.
 
 Every message opens with a header that describes the call. A rank checks each before it sends
-the next, so none gets through unless all made the same call. Both algorithms start by sending
+the next, so none gets through unless all made the same call. All algorithms start by sending
 to r - 1, so ranks that chose differently find out too.
 """
 
@@ -25,8 +26,8 @@ from gbdist.distributed.timeouts import Deadline
 
 # Bytes received between reductions: few enough to still be in the cache.
 PIECE = 256 << 10
-# The most bytes that one rank takes in from all others by Bruck's rounds.
-_SMALL_TOTAL = 64 << 10
+# Up to this many bytes, a message costs less to copy than to wait for.
+_SMALL_BYTES = 64 << 10
 _MAX_SHAPE = 1 + 8 * 64
 _MAX_CALL = 112
 
@@ -55,6 +56,44 @@ class Transport(Protocol):
         The iterator is resumed when its last view is full, so it can use those bytes, or decide
         from them what comes next. Views match the sender's blocks, or cut them at every `PIECE`.
         """
+
+
+class PartialSums(Protocol):
+    """A rank's terms of n parts, for recursive halving. Part p is to end on rank p.
+
+    In the round of each of the `distances`, a rank sends its sums of the parts that it is
+    ``distance`` ahead of, modulo twice the distance, to the rank that far behind it.
+    """
+
+    room: np.ndarray  # Bytes that any message fits in.
+
+    def pack(self, distance: int) -> np.ndarray:
+        """The bytes to send."""
+
+    def add(self, distance: int, message: np.ndarray) -> None:
+        """Add in what the rank ``distance`` ahead packed. Raise ValueError if it is malformed."""
+
+
+class ArraySums:
+    """The `PartialSums` of arrays, which it reduces in place."""
+
+    def __init__(self, parts: list[np.ndarray], rank: int, op: str) -> None:
+        self._behind = parts[rank::-1] + parts[:rank:-1]  # Those of rank, rank - 1, ...
+        self._reduce = REDUCTIONS[op][0]
+        self.room = np.empty(sum(part.nbytes for part in parts), np.uint8)
+
+    def pack(self, distance: int) -> np.ndarray:
+        parts = self._behind[distance :: 2 * distance]
+        return np.concatenate([part.view(np.uint8) for part in parts])
+
+    @np.errstate(all="ignore")
+    def add(self, distance: int, message: np.ndarray) -> None:
+        parts = self._behind[: -distance : 2 * distance]
+        if len(message) != sum(part.nbytes for part in parts):
+            raise ValueError("a frame's parts do not fill it")
+        for part in parts:
+            self._reduce(message[: part.nbytes].view(part.dtype), part, out=part)
+            message = message[part.nbytes :]
 
 
 def distances(size: int) -> list[int]:
@@ -112,7 +151,8 @@ class Collectives:
         self._size = size
         self._transport = transport
         self._state = state
-        self._small = _SMALL_TOTAL // max(size - 1, 1)
+        # A buffer that is reduced by gathering it whole must be small for all ranks together.
+        self._tiny = _SMALL_BYTES // max(size - 1, 1)
         # For each round: whom to send to, whom to hear from, and how many ranks' blocks.
         self._rounds = [
             ((rank - step) % size, (rank + step) % size, min(step, size - step))
@@ -126,10 +166,15 @@ class Collectives:
         self._exchange(call, b"", deadline)
 
     def allreduce(self, call: str, flat: np.ndarray, op: str, deadline: Deadline) -> None:
-        if flat.nbytes <= self._small:
+        if flat.nbytes <= self._tiny:
             _fold(self._exchange(call, flat.tobytes(), deadline), op, flat)
+            return
+        parts = _cut(flat, split_points(flat.size, self._size))
+        if self._halves(parts):
+            self.reduce_by_halving(call, ArraySums(parts, self._rank, op), deadline)
+            totals = self._exchange(call, as_bytes(parts[self._rank]), deadline)
+            as_bytes(flat)[:] = b"".join(totals)
         else:
-            parts = _cut(flat, split_points(flat.size, self._size))
             self._ring_reduce(call, parts, parts, op, deadline)
             self._ring_gather(call, parts, deadline)
 
@@ -139,13 +184,11 @@ class Collectives:
         if self._size == 1:
             return flat.copy()
         parts = _cut(flat, bounds)
+        if self._halves(parts):
+            parts = _cut(flat.copy(), bounds)
+            self.reduce_by_halving(call, ArraySums(parts, self._rank, op), deadline)
+            return parts[self._rank].copy()
         result = np.empty_like(parts[self._rank])
-        # Up to three ranks, the ring takes no more steps, and sends less.
-        if flat.nbytes <= self._small and self._size > 3:
-            start, end = (flat.itemsize * bound for bound in bounds[self._rank : self._rank + 2])
-            blocks = self._exchange(call, flat.tobytes(), deadline)
-            _fold([block[start:end] for block in blocks], op, result)
-            return result
         # Partial results alternate between two spares: one is sent while the other fills.
         spares = np.empty((min(self._size - 2, 2), parts[0].size), flat.dtype)
         totals = [result] * self._size
@@ -155,8 +198,28 @@ class Collectives:
         self._ring_reduce(call, parts, totals, op, deadline)
         return result
 
+    def reduce_by_halving(self, call: str, sums: PartialSums, deadline: Deadline) -> None:
+        """A reduce-scatter whose messages may be of any form and size."""
+
+        def read(source: int) -> Iterator[memoryview]:
+            yield self._header
+            message = sums.room[: self._check_header(call, source, 0, len(sums.room))]
+            yield message.data
+            received.append(message)
+
+        received: list[np.ndarray] = []
+        for distance, (target, source, _) in zip(distances(self._size), self._rounds, strict=True):
+            self._send(call, target, sums.pack(distance).data, source, read(source), deadline)
+            # Not sooner: the target must not wait for the rest of our message meanwhile.
+            try:
+                sums.add(distance, received.pop())
+            except ValueError as error:
+                raise _malformed(self._transport.name(source), source, error) from None
+
     def allgather(self, call: str, array: np.ndarray, deadline: Deadline) -> list[np.ndarray]:
-        mine = encode_shape(array.shape) + (array.tobytes() if array.nbytes <= self._small else b"")
+        mine = encode_shape(array.shape) + (
+            array.tobytes() if array.nbytes <= _SMALL_BYTES else b""
+        )
         arrays, large = [], {}
         for rank, block in enumerate(self._exchange(call, mine, deadline)):
             try:
@@ -164,7 +227,7 @@ class Collectives:
             except ValueError as error:
                 raise _malformed(f"rank {rank}", rank, error) from None
             arrays.append(part)
-            if part.nbytes > self._small:
+            if part.nbytes > _SMALL_BYTES:
                 large[rank] = part
         if large:
             nothing = self._scratch[:0]
@@ -173,7 +236,7 @@ class Collectives:
 
     def broadcast(self, call: str, flat: np.ndarray, root: int, deadline: Deadline) -> None:
         data = as_bytes(flat)
-        if flat.nbytes <= self._small or self._size == 1:
+        if flat.nbytes <= _SMALL_BYTES or self._size == 1:
             blocks = self._exchange(call, data if self._rank == root else b"", deadline)
             if self._rank != root:
                 data[:] = blocks[root]
@@ -189,10 +252,14 @@ class Collectives:
             self._transport.transfer(self._downstream, outgoing, self._upstream, incoming, deadline)
             received = [] if self._downstream == root else [piece]
 
+    def _halves(self, parts: list[np.ndarray]) -> bool:
+        # Up to three ranks, the ring takes no more steps, and copies less.
+        return self._size > 3 and parts[0].nbytes <= _SMALL_BYTES
+
     def _unpack(self, block: Block, dtype: np.dtype) -> np.ndarray:
         """Return a peer's array if it is small, and else room for it."""
         shape, data = decode_shape(block)
-        if not len(data) and math.prod(shape) * dtype.itemsize > self._small:
+        if not len(data) and math.prod(shape) * dtype.itemsize > _SMALL_BYTES:
             return np.empty(shape, dtype)
         return np.frombuffer(data, dtype).reshape(shape).copy()
 
@@ -273,7 +340,7 @@ class Collectives:
     ) -> Iterator[memoryview]:
         yield self._header
         size = self._check_header(
-            call, source, 0, count * (_LENGTH.size + _MAX_SHAPE + self._small)
+            call, source, 0, count * (_LENGTH.size + _MAX_SHAPE + _SMALL_BYTES)
         )
         body = memoryview(bytearray(size))
         yield body
