@@ -101,6 +101,7 @@ class Schedule:
     known_widths: tuple[int, ...]
     open_ended: bool  # Whether more steps may follow those.
     spare_leaves: int = 0  # With ``max_leaves``, how many nodes may be open before their turn.
+    may_scatter: bool = True  # If false, GPUs all-reduce their histograms, however large.
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +145,8 @@ class TreeSpec:
     groups: NDArray[np.uint64]  # (columns, rules["group_words"]) interaction groups, as bits.
     schedule: Schedule
     distributed: bool  # If false, no histogram is exchanged, and stages may be fused.
+    rank: int = 0
+    n_ranks: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +162,9 @@ class LocalHistograms(NamedTuple):
     # If true, `sums` is one equal part for each rank, which gets the total of its part only and
     # searches only those columns. If false, every rank gets and searches all of it.
     scatter: bool
+    # Where a GPU takes the total of its part, and all ranks' results of `find_splits`.
+    part: Buffer | None = None
+    all_splits: Buffer | None = None
 
 
 class ObjectiveBuffers(NamedTuple):

@@ -11,6 +11,8 @@ from contextvars import ContextVar
 
 FEATURES = {
     "nonblocking_nccl": "NCCL's non-blocking mode, in which a stalled call can be aborted",
+    "scatter_histograms": "a reduce-scatter of large histograms, which divides the split search",
+    "cuda_graphs": "replaying a tree's launches as CUDA graphs",
 }
 
 _inherited: ContextVar[frozenset[str]] = ContextVar("gbdist_disabled", default=frozenset())

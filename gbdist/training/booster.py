@@ -44,7 +44,7 @@ class Booster:
             params, objective, constraints, exponent, groups.shape[1], wide_range=wide_range
         )
         schedule = plan_schedule(params, binned.data.bins, train.total_rows, group, backend)
-        spec = TreeSpec(record, columns, groups, schedule, distributed=group.size > 1)
+        spec = TreeSpec(record, columns, groups, schedule, group.size > 1, group.rank, group.size)
         check_histograms(len(binned.data.bins.edges), schedule, backend.on_host, group)
         scores = binned.scores
         if scores is None:

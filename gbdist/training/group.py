@@ -1,12 +1,15 @@
 """The ranks of one fit. A fit with no communicator is a group of one, which exchanges nothing."""
 
 import json
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from gbdist.distributed import Communicator
 from gbdist.gpu import DeviceArray
+
+if TYPE_CHECKING:
+    from gbdist.distributed import NcclDeviceCommunicator
 
 BufferT = TypeVar("BufferT")
 
@@ -23,8 +26,14 @@ class Group:
             self.comm.allreduce(buffer, op)
         return buffer
 
-    def reduce_scatter(self, array: np.ndarray) -> np.ndarray:
-        """This rank's part of the sum of all ranks' host arrays, cut into equal parts."""
+    def reduce_scatter(self, array: Any, out: DeviceArray | None = None) -> Any:
+        """This rank's part of the sum of all ranks' arrays, cut into equal parts.
+
+        A device array needs `out`, since allocating behind a collective could deadlock.
+        """
+        if out is not None:
+            cast("NcclDeviceCommunicator", self.comm)._reduce_scatter_into(out, array)
+            return out
         if self.comm is None or self.size == 1:
             return array
         return self.comm.reduce_scatter(array)
@@ -37,7 +46,11 @@ class Group:
             return [array]
         return self.comm.allgather(array)
 
-    def concatenate(self, array: np.ndarray) -> np.ndarray:
+    def concatenate(self, array: Any, out: DeviceArray | None = None) -> Any:
+        """All ranks' arrays, end to end. Device arrays must be of one length, and need `out`."""
+        if out is not None:
+            cast("NcclDeviceCommunicator", self.comm)._allgather_into(out, array)
+            return out
         parts = self.allgather(array)
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 

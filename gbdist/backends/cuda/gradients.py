@@ -47,24 +47,25 @@ class Gradients:
     def buffers(self) -> ObjectiveBuffers:
         return ObjectiveBuffers(self.scores, *self._supplied)
 
-    def measure(self) -> DeviceArray:
-        # A kernel, not a memset, because only a launch honours the communicator's needs_sync.
+    def measure(self) -> None:
+        """Find the local rows' `peaks`."""
         n_outputs = len(self.scores)
         self._launch("clear_peaks", n_outputs, self.peaks, np.int32(n_outputs))
         self._launch("measure_derivatives", self._n_rows, self._inputs, self.peaks)
-        return self.peaks
 
     def tally(self, forms: np.ndarray, check: np.ndarray) -> np.ndarray:
-        self._stream.upload(self._forms, forms)
+        self.set_forms(forms)
         self._stream.upload(self._tallies, np.zeros(len(forms), PRECISION_TALLY))
         given = self._inputs, self.peaks, self._forms, check
         self._launch("tally_precision", self._n_rows, *given, self._tallies)
         return self._stream.download(self._tallies)
 
-    def round(self, forms: np.ndarray | None) -> None:
-        if forms is not None:
-            self._stream.upload(self._forms, forms)
-        given = self._inputs, self.peaks, None if forms is None else self._forms
+    def set_forms(self, forms: np.ndarray) -> None:
+        self._stream.upload(self._forms, forms)
+
+    def round(self, has_forms: bool) -> None:
+        """Fill `pairs`, in the forms that were set, or else all in the narrow form."""
+        given = self._inputs, self.peaks, self._forms if has_forms else None
         self._launch("round_derivatives", self._n_rows, *given, self.pairs)
 
     def _launch(self, name: str, n_items: int, *args: object) -> None:

@@ -1,4 +1,4 @@
-"""How histograms are laid out, and how building them is spread over a GPU.
+"""How histograms are laid out and divided among ranks, and how building them is spread over a GPU.
 
 The layout depends only on the bins and the tree's columns, so it is the same on every rank. The
 tiling depends on the GPU and on the local rows, and changes nothing but speed.
@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.cuda.binning import WORD_BYTES, BinnedRows, allocate_dense, words_for
-from gbdist.backends.cuda.launching import WARP, ceil_div, launch_over, power_of_two_above
-from gbdist.backends.cuda.records import TILING, Argument
-from gbdist.backends.protocol import BinnedData, TreeSpec
-from gbdist.gpu import Kernel, Properties, Stream
+from gbdist.backends.cuda.launching import WARP, ceil_div, power_of_two_above
+from gbdist.backends.cuda.records import TILING, TREE_COLUMN, Argument
+from gbdist.backends.protocol import BinnedData, Integers, LocalHistograms, Schedule, TreeSpec
+from gbdist.backends.records import SPLIT
+from gbdist.gpu import DeviceArray, Kernel, Properties, Stream
 
 # At the kernel's 64 registers a thread, this many fill a multiprocessor.
 _THREADS_PER_SM = 1024
@@ -23,6 +24,11 @@ _RESERVED_SHARED_BYTES = 1024  # What the driver takes for each resident block.
 MIN_SHARE = 1024
 # A sparse row's cells are all over the histogram, so shared memory can only hold a small one.
 _SPARSE_SHARED_BINS = 4096
+# Scattering adds a collective to each step, so it must save a rank this much sending in the mean
+# step. That takes an estimated 0.1 ms on NVLink, which is about what the collective costs.
+SCATTER_BYTES = 8 << 20
+ROOT_SUMS = 4  # kRootSums in tree.cuh.
+_MOST_VIEWS = 64  # Steps' views of the buffers are kept, since slicing costs as much as a launch.
 
 
 @dataclass(frozen=True)
@@ -60,66 +66,113 @@ def plan_tiles(properties: Properties, rows: BinnedRows, n_bins: int, planes: in
     return TilePlan(count, row_threads, shared_bins, shared_bytes, block, count * shares)
 
 
-class _HistogramLaunch(NamedTuple):
+class ColumnDivider:
+    """Divides a tree's columns among `n_ranks`, where scattering their histograms pays.
+
+    A ring all-reduce sends a histogram twice. A reduce-scatter sends it once, but with each rank's
+    part padded to the largest, so a few large columns can leave nothing to save.
+    """
+
+    def __init__(self, sizes: Integers, lanes: int, schedule: Schedule, n_ranks: int) -> None:
+        self.n_ranks = n_ranks
+        per_step = float(np.mean(schedule.known_widths or 1)) * (1 if schedule.subtract else 2)
+        self._least_saving = SCATTER_BYTES / (8 * lanes * per_step)  # In bins of one histogram.
+        n_bins = int(sizes.sum())
+        # The bins of the largest part in any tree, or 0 if none is scattered.
+        self.largest_part = 0
+        if schedule.may_scatter and n_ranks > 1 and 2 * n_bins > self._least_saving:
+            self.largest_part = min(n_bins // n_ranks + int(sizes.max()), 2 * n_bins // n_ranks)
+
+    def divide(self, sizes: Integers, n_bins: int) -> tuple[Integers, Integers] | None:
+        """Each column's owner, and its offset in the owner's part. None if it is better to
+        all-reduce histograms of `n_bins`."""
+        if not (self.largest_part and len(sizes)):
+            return None
+        offsets = np.cumsum(sizes) - sizes
+        # The rank whose equal share of the bins holds the column's middle.
+        owners = (2 * offsets + sizes) * self.n_ranks // (2 * sizes.sum())
+        part_offsets = offsets - offsets[np.searchsorted(owners, owners)]
+        saving = 2 * n_bins - self.n_ranks * int((part_offsets + sizes).max())
+        return (owners, part_offsets) if saving >= self._least_saving else None
+
+
+class HistogramLayout(NamedTuple):
+    """The fields of a tree's TreeInputs that follow from its columns; see tree.cuh."""
+
+    histogram_size: int
+    part_size: int
+    scattered: bool
+    n_tree_columns: int
+    first_searched: int
+    n_searched: int
+
+
+@dataclass(frozen=True, eq=False)
+class HistogramSource:
     """Rows to build histograms from, and how."""
 
     rows: BinnedRows
     tiles: TilePlan
     kernel: Kernel
     tiling: Argument
+    compact: Kernel | None  # Fills the rows for each tree, if they are a copy of its columns.
 
 
 class HistogramBuilder:
     def __init__(self, stream: Stream, data: BinnedData, spec: TreeSpec, *, weighted: bool) -> None:
-        self._stream = stream
+        self._stream, self._rank = stream, spec.rank
         rows, columns = data.storage, data.bins.columns
         self._offsets = columns["offset"]
-        self._sizes = columns["n_bins"] + columns["has_missing"]
+        self._sizes = (columns["n_bins"] + columns["has_missing"]).astype(np.int64)
         self._n_extra = len(columns) - data.size.n_columns
         counted = bool(spec.rules["min_samples_leaf"].item())
         self.lanes = 2 + counted
-        self.weighted = (
-            weighted  # Whether rows' terms are int64, as weights and the wide form need.
-        )
+        # Whether rows' terms are int64, as weights and the wide form need.
+        self.weighted = weighted
         self._planes = self.lanes + 2 * weighted
+        self._divider = ColumnDivider(self._sizes, self.lanes, spec.schedule, spec.n_ranks)
         defines = {"BIN_BYTES": rows.bin_bytes, "WEIGHTED": weighted, "COUNTED": counted}
         self._module = stream.device.load_module("histogram", defines)
-        self._compact = self._module.kernel("compact_columns")
-        self._tree_columns = stream.device.empty((len(columns), 3), np.int32)
+        self.tree_columns = stream.device.empty(len(columns), TREE_COLUMN)
         # A tile may reach past the last column, by less than two warps.
         self._spans = stream.device.empty((len(columns) + 2 * WARP, 2), np.int32)
-        self._source = self._whole = self._copy = self._source_for(rows)
-        self._chosen: NDArray[np.int32] | None = None
+        self.source = self._whole = self._copy = self._source_for(rows)
+        self._chosen: bytes | None = None
+        # The most int64 that a histogram has, and that a rank's part of a scattered one has.
         self.largest_size = self.lanes * int(self._sizes.sum())
-        self.size = 0  # The int64 of one of the present tree's histograms.
-        self.n_columns = 0  # The columns in it.
+        self.largest_part = self.lanes * self._divider.largest_part
+        self.layout = HistogramLayout(0, 0, False, 0, 0, 0)
 
-    def choose_columns(self, tree: Argument, chosen: NDArray[np.int32]) -> None:
-        """Lay out the histograms of the next tree."""
+    def choose_columns(self, chosen: NDArray[np.int32]) -> bool:
+        """Set the next tree's `layout` and `source`, and tell whether its columns are new."""
         if self._chosen is None:
             # Trees draw equally many features, so only their extra columns make a difference.
             self._reserve_copy(len(chosen) + self._n_extra)
-        elif np.array_equal(chosen, self._chosen):
-            return
-        self._chosen = chosen.copy()
+        elif chosen.tobytes() == self._chosen:
+            return False
+        self._chosen = chosen.tobytes()
         copy = self._copy.rows
         fits = len(chosen) * copy.bin_bytes <= copy.row_words * WORD_BYTES
-        self._source = self._copy if fits else self._whole
+        self.source = self._copy if fits else self._whole
         entries, spans, n_bins = (self._dense if copy.bin_bytes else self._sparse)(chosen)
-        self.n_columns, self.size = len(entries), self.lanes * n_bins
-        self._stream.upload(self._tree_columns[: len(entries)], entries.astype(np.int32))
+        self.layout = self._divide(entries, self._sizes[chosen], n_bins)
+        self._stream.upload(self.tree_columns[: len(entries)], entries)
         self._stream.upload(self._spans[: len(spans)], spans)
-        tree.update(
-            tree_columns=self._tree_columns, n_tree_columns=self.n_columns, histogram_size=self.size
-        )
-        if self._source is not self._whole:
-            launch_over(
-                self._stream, self._compact, copy.n_rows * copy.row_words, tree, copy.record
-            )
+        return True
 
-    def build(self, tree: Argument) -> None:
-        _, tiles, kernel, tiling = self._source
-        self._stream.launch(kernel, tiles.grid, tiles.block, (tree, tiling), tiles.shared_bytes)
+    def _divide(self, entries: np.ndarray, sizes: Integers, n_bins: int) -> HistogramLayout:
+        """Complete the entries. The first of them are the chosen columns, which have `sizes`."""
+        size, count = self.lanes * n_bins, len(entries)
+        division = self._divider.divide(sizes, n_bins)
+        if division is None:
+            entries["part_offset"] = entries["offset"]
+            return HistogramLayout(size, size, False, count, 0, count)
+        owners, offsets = division
+        entries["owner"] = -1
+        entries["owner"][: len(sizes)], entries["part_offset"][: len(sizes)] = owners, offsets
+        first, end = np.searchsorted(owners, [self._rank, self._rank + 1]).tolist()
+        part_size = self.lanes * int((offsets + sizes).max())
+        return HistogramLayout(size, part_size, True, count, first, end - first)
 
     def _reserve_copy(self, n_columns: int) -> None:
         rows = self._whole.rows
@@ -127,9 +180,9 @@ class HistogramBuilder:
         if rows.bin_bytes and 3 * words_for(n_columns, rows.bin_bytes) <= 2 * rows.row_words:
             self._stream.synchronize()  # The peaks' all-reduce may be in flight.
             copy = allocate_dense(self._stream, rows.n_rows, n_columns, rows.bin_bytes)
-            self._copy = self._source_for(copy)
+            self._copy = self._source_for(copy, self._module.kernel("compact_columns"))
 
-    def _source_for(self, rows: BinnedRows) -> _HistogramLaunch:
+    def _source_for(self, rows: BinnedRows, compact: Kernel | None = None) -> HistogramSource:
         n_bins = int(self._sizes.max() if rows.bin_bytes else self._sizes.sum())
         tiles = plan_tiles(self._stream.device.properties, rows, n_bins, self._planes)
         tiling = Argument.of(
@@ -142,19 +195,79 @@ class HistogramBuilder:
             min_share=MIN_SHARE,
         )
         kernel = self._module.kernel("build_histograms", tiles.shared_bytes)
-        return _HistogramLaunch(rows, tiles, kernel, tiling)
+        return HistogramSource(rows, tiles, kernel, tiling, compact)
 
     def _dense(self, chosen: NDArray[np.int32]) -> tuple[np.ndarray, np.ndarray, int]:
-        sizes, positions = self._sizes[chosen], np.arange(len(chosen))
+        sizes = self._sizes[chosen]
         offsets = np.cumsum(sizes) - sizes
         spans = np.zeros(self._spans.shape, np.int32)
-        places = chosen if self._source is self._whole else positions
-        spans[places] = np.column_stack([offsets, sizes])
-        return np.column_stack([chosen, offsets, positions]), spans, int(sizes.sum())
+        places = chosen if self.source is self._whole else slice(len(chosen))
+        spans[places, 0], spans[places, 1] = offsets, sizes
+        return _entries(chosen, offsets, len(chosen)), spans, int(sizes.sum())
 
     def _sparse(self, chosen: NDArray[np.int32]) -> tuple[np.ndarray, np.ndarray, int]:
         n_bins = int(self._sizes.sum())
-        positions = np.full(len(self._sizes), -1)
-        positions[chosen] = np.arange(len(chosen))
-        entries = np.column_stack([np.arange(len(positions)), self._offsets, positions])
+        columns = np.concatenate([chosen, np.delete(np.arange(len(self._sizes)), chosen)])
+        entries = _entries(columns, self._offsets[columns], len(chosen))
         return entries, np.array([[0, n_bins]], np.int32), n_bins
+
+
+class HistogramBuffers:
+    """The device memory in which a step's histograms are built, exchanged and kept."""
+
+    def __init__(self, stream: Stream, builder: HistogramBuilder, spec: TreeSpec) -> None:
+        schedule = spec.schedule
+        self.n_ranks = n_ranks = spec.n_ranks
+        self.per_task = 1 if schedule.subtract else 2
+        # Only nodes with grandchildren keep a histogram, and none of those is above another.
+        self.n_slots = min(schedule.slots, 2 ** int(spec.rules["max_depth"].item()) // 4)
+        self.n_slots *= schedule.subtract
+        count = schedule.max_width * self.per_task
+        size, part = builder.largest_size, builder.largest_part
+        self.built = stream.device.empty(ROOT_SUMS + count * size, np.int64)
+        stream.memset(self.built)
+        self.sent = self.received = self.gathered = None
+        self._views: dict[tuple[int, bool, int, bool], LocalHistograms] = {}
+        if not part:
+            self.slots = stream.device.empty(self.n_slots * size, np.int64)
+            return
+        # A scattered tree keeps only parts, so its exchange can use what it leaves of the slots.
+        kept, share = self.n_slots * part, ROOT_SUMS + count * part
+        needed = max(self.n_slots * size, kept + (1 + n_ranks) * share)
+        self.slots = stream.device.empty(needed, np.int64)
+        self.received, self.sent = self.slots[kept:], self.slots[kept + share :]
+        self._splits = stream.device.empty((1 + n_ranks, 2 * schedule.max_width), SPLIT)
+        self.gathered = self._splits[1:].view(SPLIT)
+        # Padding travels too, as do the places of tasks that a step turns out not to have.
+        stream.memset(self.slots)
+        stream.memset(self._splits)
+
+    def for_step(self, width: int, at_root: bool, size: int, scattered: bool) -> LocalHistograms:
+        """What the exchange needs, for histograms, or parts of them, of `size` int64."""
+        key = width, at_root, size, scattered
+        if key not in self._views:
+            if len(self._views) == _MOST_VIEWS:
+                self._views.clear()
+            self._views[key] = self._view(*key)
+        return self._views[key]
+
+    def proposals(self, width: int) -> DeviceArray:
+        """This rank's best split for each node of a step."""
+        return self._splits.view(SPLIT)[: 2 * width]
+
+    def _view(self, width: int, at_root: bool, size: int, scattered: bool) -> LocalHistograms:
+        end = ROOT_SUMS + width * self.per_task * size
+        if not scattered:
+            # The root is one histogram, and only its step needs the root's sums.
+            sums = self.built[: ROOT_SUMS + size] if at_root else self.built[ROOT_SUMS:end]
+            return LocalHistograms(sums, scatter=False)
+        assert self.sent and self.received and self.gathered
+        splits = self.gathered[: self.n_ranks * 2 * width]
+        return LocalHistograms(self.sent[: self.n_ranks * end], True, self.received[:end], splits)
+
+
+def _entries(columns: np.ndarray, offsets: np.ndarray, n_chosen: int) -> np.ndarray:
+    entries = np.zeros(len(columns), TREE_COLUMN)
+    entries["column"], entries["offset"], entries["position"] = columns, offsets, -1
+    entries["position"][:n_chosen] = np.arange(n_chosen)
+    return entries

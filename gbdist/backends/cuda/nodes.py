@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gbdist.backends.cuda.launching import LaunchQueue
 from gbdist.backends.cuda.records import NODE_STATE, ROUTE, TREE_COUNTERS, Argument
 from gbdist.backends.protocol import GrownTree, TreeSpec
 from gbdist.backends.records import TREE_NODE
@@ -18,8 +19,10 @@ def _most_nodes(spec: TreeSpec, total_rows: int) -> int:
 
 
 class NodeStore:
-    def __init__(self, stream: Stream, spec: TreeSpec, total_rows: int, tree: Argument) -> None:
-        self._stream, self._tree = stream, tree
+    def __init__(
+        self, stream: Stream, queue: LaunchQueue, spec: TreeSpec, total_rows: int, tree: Argument
+    ) -> None:
+        self._stream, self._queue, self._tree = stream, queue, tree
         self._limit = _most_nodes(spec, total_rows)
         self._best_first = spec.schedule.max_leaves > 0
         self._parts: list[DeviceArray] = []
@@ -35,17 +38,18 @@ class NodeStore:
         opened = self._limit if self._best_first else 4 * width
         self._at_most = min(self._at_most + opened, self._limit)
         if self._at_most > self._capacity:
-            # With no collective in flight, an allocation has nothing to deadlock against.
-            self._stream.synchronize()
+            self._queue.reset()
             self._resize(2 * self._at_most)
 
     def live_tasks(self) -> int:
+        self._queue.flush()
         counters = self._stream.download(self._counters)
         self._at_most = int(counters["n_nodes"][0])
         return int(counters["n_tasks"][0])
 
     def read(self) -> GrownTree:
         """Wait for the tree. Its counters and its nodes come in one copy."""
+        self._queue.flush()
         raw = self._stream.download(self._parts[0][: _bytes_for(self._at_most)])
         n_nodes = raw[: TREE_COUNTERS.itemsize].view(TREE_COUNTERS)["n_nodes"][0]
         nodes = raw[TREE_COUNTERS.itemsize :].view(TREE_NODE)[:n_nodes]

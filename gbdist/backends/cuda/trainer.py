@@ -1,8 +1,9 @@
 """Growing trees on a GPU. kernels/cuda/train/tree.cuh describes the state on the device.
 
-A step is five launches whatever its width, and reads nothing back. Everything is loaded and
-allocated by the time the first tree has started, but for what an unweighted fit needs for the wide
-form of derivatives, which comes with its first use.
+A step is five launches whatever its width, or seven if its histograms are scattered, and reads
+nothing back. The launches wait in a queue until a collective or a read needs them. Everything is
+loaded and allocated by the time the first tree has started, but for what an unweighted fit needs
+for the wide form of derivatives, which comes with its first use.
 """
 
 from collections.abc import Iterator
@@ -12,18 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.cuda.gradients import Gradients
-from gbdist.backends.cuda.histograms import HistogramBuilder
+from gbdist.backends.cuda.histograms import HistogramBuffers, HistogramBuilder, HistogramSource
 from gbdist.backends.cuda.launching import (
     BLOCK,
     WARP,
+    LaunchQueue,
     UploadBuffer,
+    ceil_div,
     grid_for,
     launch_over,
     load_kernels,
     round_up,
 )
 from gbdist.backends.cuda.nodes import NodeStore
-from gbdist.backends.cuda.records import CRITERION, TASK, TREE, Argument
+from gbdist.backends.cuda.records import CRITERION, TASK, TREE_INPUTS, TREE_STORAGE, Argument
 from gbdist.backends.protocol import (
     BinnedData,
     Floats,
@@ -32,6 +35,7 @@ from gbdist.backends.protocol import (
     LocalHistograms,
     LossSpec,
     ObjectiveBuffers,
+    Schedule,
     TrainingRows,
     TreeSpec,
 )
@@ -41,11 +45,10 @@ from gbdist.gpu import DeviceArray, Kernel, Stream
 _KERNELS = {
     "grow": "start_tree init_root open_all open_best",
     "partition": "sample_rows partition_rows",
-    "split": "scan_columns choose_splits",
+    "split": "scan_columns propose_splits choose_splits",
     "leaves": "finish_tree count_residuals sum_clipped_residuals add_leaf_values",
 }
 _CHUNK_ROWS = 8 * BLOCK  # kChunkRows in tree.cuh.
-_ROOT_SUMS = 4  # Three sums, and one int64 that keeps the histograms after them aligned.
 _SCAN_WARPS_PER_SM = 16  # As many as the kernel's 128 registers a thread let run at once.
 _REFIT_BYTES = 9 << 20  # Holds the 2 ** 20 counts that a refit keeps to, if its tree allows.
 
@@ -55,27 +58,21 @@ class CudaTrainer:
         self, stream: Stream, data: BinnedData, rows: TrainingRows, loss: LossSpec, spec: TreeSpec
     ) -> None:
         self._stream = stream
+        self._queue = LaunchQueue(stream)
         self._gradients = Gradients(stream, rows, loss)
         self._n_rows = len(rows.labels)
-        self._kernels: dict[str, Kernel] = {}
-        for module, names in _KERNELS.items():
-            self._kernels |= load_kernels(stream, module, names)
-        self._schedule = schedule = spec.schedule
-        self._scan_warps = _SCAN_WARPS_PER_SM * stream.device.properties.sm_count
-        # Only nodes with grandchildren keep a histogram, and none of those is above another.
-        self._n_slots = min(schedule.slots, 2 ** int(spec.rules["max_depth"].item()) // 4)
-        self._n_slots *= schedule.subtract
-        self._per_task = 1 if schedule.subtract else 2
+        self._schedule = spec.schedule
         self._make_builder = partial(HistogramBuilder, stream, data, spec)
         self._builder = self._make_builder(weighted=rows.weights is not None)
-        self._forms = self._narrow = np.zeros(len(rows.scores), WIDENING)
-        step_size = schedule.max_width * self._per_task * self._builder.largest_size
-        self._built = stream.device.empty(_ROOT_SUMS + step_size, np.int64)
-        stream.memset(self._built)
-        self._tree = self._allocate_tree(rows, spec)
-        self._tree.update(rows=data.storage.record)
-        self._nodes = NodeStore(stream, spec, rows.total_rows, self._tree)
+        self._buffers = HistogramBuffers(stream, self._builder, spec)
+        self._inputs = np.zeros(1, TREE_INPUTS)
+        self._stored_inputs = stream.device.empty(1, TREE_INPUTS)
+        self._tree_settings: tuple[int, bytes, bytes] | None = None  # Those in the stored inputs.
+        self._tree = self._allocate_tree(data, rows, spec)
+        self._stages = TreeStages(stream, self._tree, spec.schedule, self._buffers)
+        self._nodes = NodeStore(stream, self._queue, spec, rows.total_rows, self._tree)
         self._uploads = UploadBuffer(stream)
+        self._forms = self._narrow = np.zeros(len(rows.scores), WIDENING)
         self._at_root = False
         self._n_nodes = 0
 
@@ -86,34 +83,34 @@ class CudaTrainer:
         return self._gradients.buffers()
 
     def measure_derivatives(self) -> DeviceArray:
-        return self._gradients.measure()
+        self._queue.add(self._gradients.measure)
+        self._queue.flush()
+        return self._gradients.peaks
 
     def tally_precision(self, forms: np.ndarray, check: np.ndarray) -> np.ndarray:
         return self._gradients.tally(forms, check)
 
     def round_derivatives(self, forms: np.ndarray | None = None) -> None:
-        if forms is not None and not self._builder.weighted:
-            # With no collective in flight, loading and allocating have nothing to deadlock against.
-            self._stream.synchronize()
-            self._builder = self._make_builder(weighted=True)
-            self._tree.update(weighted_pairs=self._stream.device.empty((self._n_rows, 2), np.int64))
+        if forms is not None:
+            if not self._builder.weighted:
+                self._prepare_wide_form()
+            self._gradients.set_forms(forms)
         self._forms = self._narrow if forms is None else forms
-        self._gradients.round(forms)
+        self._queue.add(self._gradients.round, forms is not None)
 
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
-        gradients, own = self._gradients, slice(output, output + 1)
-        self._tree.update(
-            draws=draws,
-            form=self._forms[own],
-            peaks=gradients.peaks[own],
-            pairs=gradients.pairs[own],
-            scores=gradients.scores[own],
-        )
-        self._builder.choose_columns(self._tree, columns)
+        builder, form = self._builder, self._forms[output]
+        has_new_columns = builder.choose_columns(columns)
+        settings = output, draws.tobytes(), form.tobytes()
+        if has_new_columns or settings != self._tree_settings:
+            self._tree_settings = settings
+            self._inputs[0] = draws[0], form, *builder.layout, output, 0
+            self._stream.upload(self._stored_inputs, self._inputs)
+        if has_new_columns and builder.source.compact:
+            self._queue.add(self._stages.copy_columns, builder.source)
+        self._queue.add(self._stages.start)
         self._nodes.start()
         self._at_root = True
-        self._on_tree("start_tree", 1, WARP)
-        self._on_chunks("sample_rows", 1)
 
     def steps(self) -> Iterator[int]:
         yield from self._schedule.known_widths
@@ -121,37 +118,36 @@ class CudaTrainer:
             yield width
 
     def build_histograms(self, width: int) -> None:
-        self._builder.build(self._tree)
+        self._queue.add(self._stages.build, self._builder.source)
 
     def histogram_bounds(self) -> None:
         """Histograms travel in full width, so that the host knows their size without a wait."""
 
     def pack_histograms(self, width: int, bounds: DeviceArray | None) -> LocalHistograms:
-        # The root's sums travel in front of its histogram.
-        start, count = (0, 1) if self._at_root else (_ROOT_SUMS, width * self._per_task)
-        end = _ROOT_SUMS + count * self._builder.size
-        return LocalHistograms(self._built[start:end], scatter=False)
+        layout = self._builder.layout
+        if layout.scattered:
+            self._queue.add(self._stages.pack, width)
+        self._queue.flush()
+        return self._buffers.for_step(width, self._at_root, layout.part_size, layout.scattered)
 
-    def find_splits(self, width: int, sums: DeviceArray | None) -> None:
-        # The all-reduce is in place, so `sums` is where the kernels already look.
-        if self._at_root:
-            self._on_tree("init_root", 1, 1)
-            self._at_root = False
-        # Each warp of the search gives one candidate for each node of its task.
-        warps = min(max(self._scan_warps // width, 1), self._builder.n_columns)
-        self._on_tree("scan_columns", (warps, width), WARP)
-        self._on_tree("choose_splits", 2 * width, WARP, np.int32(warps))
+    def find_splits(self, width: int, sums: DeviceArray | None) -> DeviceArray | None:
+        # The exchange has left `sums` where the kernels look for them.
+        self._queue.add(self._stages.search, width, self._at_root)
+        self._at_root = False
+        if not self._builder.layout.scattered:
+            return None
+        self._queue.add(self._stages.propose, width)
+        self._queue.flush()
+        return self._buffers.proposals(width)
 
     def apply_splits(self, width: int, splits: DeviceArray | None) -> None:
         self._nodes.expect(width)
-        max_leaves, max_width = self._schedule.max_leaves, self._schedule.max_width
-        name, threads = ("open_best", max_leaves) if max_leaves else ("open_all", 2 * width)
-        self._on_tree(name, 1, min(round_up(threads, WARP), BLOCK))
-        self._on_chunks("partition_rows", min(2 * width, max_width))
+        self._queue.add(self._stages.apply, width, splits is not None)
 
     def finish_tree(self, *, add_to_scores: bool) -> GrownTree:
-        self._on_rows("finish_tree", np.int32(add_to_scores))
+        self._queue.add(self._stages.finish, add_to_scores)
         grown = self._nodes.read()
+        self._queue.capture()
         self._n_nodes = len(grown.nodes)
         return grown
 
@@ -165,7 +161,7 @@ class CudaTrainer:
         return self._sum_residuals(name, centres, self._n_nodes, np.float64(delta))
 
     def add_leaf_values(self, values: Floats) -> None:
-        self._on_rows("add_leaf_values", *self._uploads.upload(values))
+        self._stages.on_rows("add_leaf_values", *self._uploads.upload(values))
 
     def scores(self) -> Floats:
         return self._stream.download(self._gradients.scores)
@@ -173,33 +169,34 @@ class CudaTrainer:
     def _sum_residuals(self, name: str, by_node: np.ndarray, size: int, *more: object) -> Integers:
         self._uploads.reserve(_REFIT_BYTES)
         given, sums = self._uploads.upload(by_node, np.zeros(size, np.int64))
-        self._on_rows(name, given, sums, *more)
+        self._stages.on_rows(name, given, sums, *more)
         return self._stream.download(sums)
 
     def _live_tasks(self) -> int:
         return 1 if self._at_root else self._nodes.live_tasks()
 
-    def _on_tree(self, name: str, grid: int | tuple[int, int], block: int, *args: object) -> None:
-        self._stream.launch(self._kernels[name], grid, block, (self._tree, *args))
+    def _prepare_wide_form(self) -> None:
+        self._queue.reset()
+        self._builder = self._make_builder(weighted=True)
+        pairs = self._stream.device.empty((self._n_rows, 2), np.int64)
+        self._tree.update(tree_columns=self._builder.tree_columns, weighted_pairs=pairs)
 
-    def _on_rows(self, name: str, *args: object) -> None:
-        launch_over(self._stream, self._kernels[name], self._n_rows, self._tree, *args)
-
-    def _on_chunks(self, name: str, n_tasks: int) -> None:
-        """A block for each chunk of rows that there may be; each task can end in a short one."""
-        n_chunks = min(self._n_rows // _CHUNK_ROWS + n_tasks, self._n_rows)
-        self._on_tree(name, grid_for(self._stream, n_chunks, 1), BLOCK)
-
-    def _allocate_tree(self, rows: TrainingRows, spec: TreeSpec) -> Argument:
+    def _allocate_tree(self, data: BinnedData, rows: TrainingRows, spec: TreeSpec) -> Argument:
         stream, empty = self._stream, self._stream.device.empty
-        width = spec.schedule.max_width
-        weights = self._gradients.weights
+        gradients, buffers, width = self._gradients, self._buffers, spec.schedule.max_width
+        weights = gradients.weights
         return Argument.of(
-            TREE,
+            TREE_STORAGE,
             rules=spec.rules,
+            rows=data.storage.record,
+            inputs=self._stored_inputs,
             columns=stream.to_device(spec.columns),
             groups=stream.to_device(spec.groups),
-            labels=self._gradients.labels,
+            tree_columns=self._builder.tree_columns,
+            all_peaks=gradients.peaks,
+            all_pairs=gradients.pairs,
+            all_scores=gradients.scores,
+            labels=gradients.labels,
             runs=stream.to_device(rows.runs),
             n_runs=len(rows.runs),
             weights=weights,
@@ -210,14 +207,92 @@ class CudaTrainer:
             task_rows=empty((width, 2), np.int32),
             # The stack is sorted by depth, and one step's children are all it has of any depth.
             waiting=empty(2 * width * int(spec.rules["max_depth"].item()), np.int32),
-            free_slots=empty(self._n_slots, np.int32),
-            root_sums=self._built,
-            built=self._built[_ROOT_SUMS:],
-            slots=empty((self._n_slots, self._builder.largest_size), np.int64),
+            free_slots=empty(buffers.n_slots, np.int32),
+            built=buffers.built,
+            received=buffers.received,
+            slots=buffers.slots,
+            candidates=empty(2 * max(_scan_warps(stream), width), SPLIT),
+            n_columns=len(spec.columns),
             lanes=self._builder.lanes,
-            candidates=empty(2 * max(self._scan_warps, width), SPLIT),
             subtract=spec.schedule.subtract,
             max_width=width,
             max_leaves=spec.schedule.max_leaves,
-            n_slots=self._n_slots,
+            n_slots=buffers.n_slots,
         )
+
+
+class TreeStages:
+    """The launches of a tree, as stages of a `LaunchQueue`."""
+
+    def __init__(
+        self, stream: Stream, tree: Argument, schedule: Schedule, buffers: HistogramBuffers
+    ) -> None:
+        self._stream, self._tree, self._schedule, self._buffers = stream, tree, schedule, buffers
+        self._n_rows, self._n_columns = int(tree["rows"]["n_rows"][0]), int(tree["n_columns"][0])
+        self._kernels: dict[str, Kernel] = {}
+        for module, names in _KERNELS.items():
+            self._kernels |= load_kernels(stream, module, names)
+        if buffers.sent is not None:
+            self._kernels |= load_kernels(stream, "scatter", "pack_histograms")
+
+    def copy_columns(self, source: HistogramSource) -> None:
+        copy = source.rows
+        assert source.compact is not None
+        n_words = copy.n_rows * copy.row_words
+        launch_over(self._stream, source.compact, n_words, self._tree, copy.record)
+
+    def start(self) -> None:
+        self._launch("start_tree", 1, WARP)
+        self._on_chunks("sample_rows", 1)
+
+    def build(self, source: HistogramSource) -> None:
+        tiles, args = source.tiles, (self._tree, source.tiling)
+        self._stream.launch(source.kernel, tiles.grid, tiles.block, args, tiles.shared_bytes)
+
+    def pack(self, width: int) -> None:
+        buffers, count = self._buffers, width * self._buffers.per_task
+        blocks = ceil_div(grid_for(self._stream, count * self._n_columns * WARP), count)
+        args = np.int32(buffers.n_ranks), buffers.sent
+        self._launch("pack_histograms", (blocks, count), BLOCK, *args)
+
+    def search(self, width: int, at_root: bool) -> None:
+        if at_root:
+            self._launch("init_root", 1, 1)
+        self._launch("scan_columns", (self._warps(width), width), WARP)
+
+    def propose(self, width: int) -> None:
+        args = np.int32(self._warps(width)), self._buffers.proposals(width)
+        self._launch("propose_splits", 2 * width, WARP, *args)
+
+    def apply(self, width: int, scattered: bool) -> None:
+        buffers, schedule = self._buffers, self._schedule
+        count, splits = (
+            (buffers.n_ranks, buffers.gathered) if scattered else (self._warps(width), None)
+        )
+        self._launch("choose_splits", 2 * width, WARP, np.int32(count), splits)
+        max_leaves, max_width = schedule.max_leaves, schedule.max_width
+        name, threads = ("open_best", max_leaves) if max_leaves else ("open_all", 2 * width)
+        self._launch(name, 1, min(round_up(threads, WARP), BLOCK))
+        self._on_chunks("partition_rows", min(2 * width, max_width))
+
+    def finish(self, add_to_scores: bool) -> None:
+        self.on_rows("finish_tree", np.int32(add_to_scores))
+
+    def on_rows(self, name: str, *args: object) -> None:
+        launch_over(self._stream, self._kernels[name], self._n_rows, self._tree, *args)
+
+    def _warps(self, width: int) -> int:
+        """The search's warps for each task. Each gives one candidate for each node of its task."""
+        return min(max(_scan_warps(self._stream) // width, 1), self._n_columns)
+
+    def _launch(self, name: str, grid: int | tuple[int, int], block: int, *args: object) -> None:
+        self._stream.launch(self._kernels[name], grid, block, (self._tree, *args))
+
+    def _on_chunks(self, name: str, n_tasks: int) -> None:
+        """A block for each chunk of rows that there may be; each task can end in a short one."""
+        n_chunks = min(self._n_rows // _CHUNK_ROWS + n_tasks, self._n_rows)
+        self._launch(name, grid_for(self._stream, n_chunks, 1), BLOCK)
+
+
+def _scan_warps(stream: Stream) -> int:
+    return _SCAN_WARPS_PER_SM * stream.device.properties.sm_count

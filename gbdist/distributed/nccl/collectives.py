@@ -85,6 +85,18 @@ class DeviceCollectives:
             self.stream.collective("allGather", whole, mine, whole.ptr, slot, _BYTES)
         return parts
 
+    def reduce_scatter_into(self, part: DeviceArray, whole: DeviceArray) -> None:
+        self._check_parts(part, whole)
+        self._reduce("reduceScatter", whole, part, "sum")
+
+    def allgather_into(self, whole: DeviceArray, part: DeviceArray) -> None:
+        self._check_parts(part, whole)
+        self.stream.collective("allGather", (part, whole), part.ptr, whole.ptr, part.nbytes, _BYTES)
+
+    def _check_parts(self, part: DeviceArray, whole: DeviceArray) -> None:
+        assert part.is_contiguous and whole.is_contiguous
+        assert whole.nbytes == self._size * part.nbytes
+
     def broadcast(self, array: DeviceArray, root: int) -> None:
         packed = self._pack(array)
         if array.size:

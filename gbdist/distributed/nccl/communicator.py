@@ -148,6 +148,20 @@ class NcclDeviceCommunicator(Communicator):
         """The stream, for gbdist's CUDA backend. Collectives on its arrays only enqueue."""
         return self._require_open().stream
 
+    # The CUDA backend's forms, which allocate nothing. Its arrays are contiguous, with equal parts.
+
+    def _reduce_scatter_into(self, part: gpu.DeviceArray, whole: gpu.DeviceArray) -> None:
+        work = partial(self._require_open().reduce_scatter_into, part, whole)
+        self._enqueue(f"reduce_scatter(sum) of {whole.shape}", whole, work)
+
+    def _allgather_into(self, whole: gpu.DeviceArray, part: gpu.DeviceArray) -> None:
+        work = partial(self._require_open().allgather_into, whole, part)
+        self._enqueue(f"allgather of {part.nbytes}", part.view(np.uint8), work)
+
+    def _enqueue(self, call: str, source: gpu.DeviceArray, work: Callable[[], None]) -> None:
+        borrowed = gpu.BorrowedArray(source.device, source)
+        self._executor.call(self._plan_on_gpu(call, borrowed, lambda _: work(), is_plain=True))
+
     # Forming groups.
 
     @classmethod

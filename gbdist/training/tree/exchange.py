@@ -13,9 +13,9 @@ def find_global_splits(trainer: Trainer, group: Group, width: int) -> Buffer | N
     bounds = trainer.histogram_bounds()
     if bounds is not None:
         group.allreduce(bounds)
-    sums, scatter = trainer.pack_histograms(width, bounds)
-    if scatter:
-        splits = trainer.find_splits(width, group.reduce_scatter(sums))
+    local = trainer.pack_histograms(width, bounds)
+    if local.scatter:
+        splits = trainer.find_splits(width, group.reduce_scatter(local.sums, local.part))
         assert splits is not None
-        return group.concatenate(splits)
-    return trainer.find_splits(width, group.allreduce(sums))
+        return group.concatenate(splits, local.all_splits)
+    return trainer.find_splits(width, group.allreduce(local.sums))

@@ -1,10 +1,12 @@
 """How a tree's nodes are batched, so that their histograms stay within a budget."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from gbdist.backends.protocol import Backend, Bins, Schedule
+from gbdist.gpu import features
 from gbdist.training.group import Group
 from gbdist.training.params import TrainParams
 
@@ -20,13 +22,17 @@ def plan_schedule(
     params: TrainParams, bins: Bins, total_rows: int, group: Group, backend: Backend
 ) -> Schedule:
     """The schedule of every tree of a fit, which is the same on all ranks."""
-    budget = int(group.allreduce(np.array([backend.histogram_budget], np.int64), "min")[0])
+    may_scatter = backend.on_host or features.is_enabled("scatter_histograms")
+    offers = np.array([backend.histogram_budget, may_scatter], np.int64)
+    budget, may_scatter = group.allreduce(offers, "min").tolist()
     histogram_bytes = len(bins.edges) * (32 if params.min_samples_leaf > 1 else 16)
     depth, max_leaves = params.max_depth, params.max_leaves
     if max_leaves is None or max_leaves >= min(2**depth, total_rows):
-        return _level_by_level(depth, total_rows, budget // histogram_bytes)
-    affordable = max(budget, _BEST_FIRST_BYTES) // histogram_bytes
-    return _best_first(max_leaves, affordable, look_ahead=backend.on_host)
+        schedule = _level_by_level(depth, total_rows, budget // histogram_bytes)
+    else:
+        affordable = max(budget, _BEST_FIRST_BYTES) // histogram_bytes
+        schedule = _best_first(max_leaves, affordable, look_ahead=backend.on_host)
+    return replace(schedule, may_scatter=bool(may_scatter))
 
 
 def _best_first(max_leaves: int, affordable: int, *, look_ahead: bool) -> Schedule:

@@ -91,7 +91,8 @@ GBDIST_INLINE i32 step_node(const Tree& tree, const TreeCounters& counters, i32 
 
 }  // namespace
 
-extern "C" __global__ void start_tree(Tree tree) {
+extern "C" __global__ void start_tree(TreeStorage storage) {
+  const Tree tree(storage);
   for (i32 slot = threadIdx.x; slot < tree.n_slots; slot += blockDim.x) {
     tree.free_slots[slot] = slot;
   }
@@ -102,19 +103,21 @@ extern "C" __global__ void start_tree(Tree tree) {
   *tree.counters = {1, 1, 0, 0, n_free, {}};
   tree.tasks[0] = {{0, -1}, {keeps ? n_free : -1, -1}, -1, 0, 0, n_rows, 0, 0};
   tree.task_rows[0] = tree.task_rows[1] = 0;
-  tree.root_sums[0] = tree.root_sums[1] = tree.root_sums[2] = 0;
+  tree.built[0] = tree.built[1] = tree.built[2] = 0;
   tree.routes[0] = kLeaf;
 }
 
 // One thread, once the root's sums are global.
-extern "C" __global__ void init_root(Tree tree) {
-  const Sums sums = {tree.root_sums[0], tree.root_sums[1], tree.root_sums[2]};
+extern "C" __global__ void init_root(TreeStorage storage) {
+  const Tree tree(storage);
+  const Sums sums = {tree.summed[0], tree.summed[1], tree.summed[2]};
   tree.nodes[0] = make_root(tree.rules, *tree.criterion, tree.draws, sums);
 }
 
 // Opens every node that found a split. Those whose children need a task go on a stack, and the top
 // of the stack makes the next step.
-extern "C" __global__ void __launch_bounds__(kBlock) open_all(Tree tree) {
+extern "C" __global__ void __launch_bounds__(kBlock) open_all(TreeStorage storage) {
+  const Tree tree(storage);
   TreeCounters counters = *tree.counters;
   for (i32 first = 0; first < 2 * counters.n_tasks; first += blockDim.x) {
     const i32 node = step_node(tree, counters, first + threadIdx.x);
@@ -139,7 +142,8 @@ extern "C" __global__ void __launch_bounds__(kBlock) open_all(Tree tree) {
 }
 
 // Opens the best nodes, one after another, until one needs a task or the tree has all its leaves.
-extern "C" __global__ void __launch_bounds__(kBlock) open_best(Tree tree) {
+extern "C" __global__ void __launch_bounds__(kBlock) open_best(TreeStorage storage) {
+  const Tree tree(storage);
   TreeCounters counters = *tree.counters;
   if (counters.n_tasks == 0) return;
   const i32 node = step_node(tree, counters, threadIdx.x);

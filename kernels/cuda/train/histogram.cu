@@ -252,7 +252,9 @@ GBDIST_INLINE void sum_rows(const Tree& tree, const Tiling& tiling, const Histog
 }  // namespace
 
 // Neighbouring blocks take the same rows, so between them they use all of each line they fetch.
-extern "C" __global__ void __launch_bounds__(1024, 1) build_histograms(Tree tree, Tiling tiling) {
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    build_histograms(TreeStorage storage, Tiling tiling) {
+  const Tree tree(storage);
   extern __shared__ u32 cells[];
   const i32 n_sides = 2 * tree.counters->n_tasks, step = tree.subtract ? 2 : 1;
   // The root's side 1 is the rows that were not sampled.
@@ -282,7 +284,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) build_histograms(Tree tree
 }
 
 // Copies the tree's columns side by side, so that a tree with few of them reads only those.
-extern "C" __global__ void compact_columns(Tree tree, BinnedRows compact) {
+extern "C" __global__ void compact_columns(TreeStorage storage, BinnedRows compact) {
+  const Tree tree(storage);
   for (i64 i = grid_thread(); i < compact.n_rows * compact.row_words; i += grid_threads()) {
     const i64 row = i / compact.row_words;
     compact.words[i] = compact.pack(i % compact.row_words, tree.n_tree_columns, [&](i32 position) {

@@ -55,7 +55,9 @@ struct SumCache {
 
 // Counts each leaf's rows, and adds its value to their scores, or else notes each row's
 // leaf in `order`, which the tree no longer needs.
-extern "C" __global__ void __launch_bounds__(kBlock) finish_tree(Tree tree, i32 add_to_scores) {
+extern "C" __global__ void __launch_bounds__(kBlock)
+    finish_tree(TreeStorage storage, i32 add_to_scores) {
+  const Tree tree(storage);
   __shared__ i32 counts[kSharedCounts];
   const i32 n_counts = smaller(tree.counters->n_nodes, kSharedCounts);
   for (i32 node = threadIdx.x; node < n_counts; node += blockDim.x) counts[node] = 0;
@@ -84,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(kBlock) finish_tree(Tree tree, i32 
 }
 
 extern "C" __global__ void __launch_bounds__(kBlock)
-    count_residuals(Tree tree, const u64* prefixes, i64* sums, i32 known, i32 width) {
+    count_residuals(TreeStorage storage, const u64* prefixes, i64* sums, i32 known, i32 width) {
+  const Tree tree(storage);
   __shared__ SumCache cache;
   cache.clear();
   for_each_residual(tree, [&](i64 leaf, double residual, double weight) {
@@ -95,7 +98,8 @@ extern "C" __global__ void __launch_bounds__(kBlock)
 }
 
 extern "C" __global__ void __launch_bounds__(kBlock)
-    sum_clipped_residuals(Tree tree, const double* centres, i64* sums, double delta) {
+    sum_clipped_residuals(TreeStorage storage, const double* centres, i64* sums, double delta) {
+  const Tree tree(storage);
   __shared__ SumCache cache;
   cache.clear();
   for_each_residual(tree, [&](i64 leaf, double residual, double weight) {
@@ -104,7 +108,8 @@ extern "C" __global__ void __launch_bounds__(kBlock)
   cache.flush(sums);
 }
 
-extern "C" __global__ void add_leaf_values(Tree tree, const double* values) {
+extern "C" __global__ void add_leaf_values(TreeStorage storage, const double* values) {
+  const Tree tree(storage);
   for (i64 row = grid_thread(); row < tree.rows.n_rows; row += grid_threads()) {
     tree.scores[row] += values[tree.order[row]];
   }

@@ -65,7 +65,8 @@ GBDIST_INLINE Sums weighted_sums(const Tree& tree, i64 row) {
 }  // namespace
 
 // Gives the root the sampled rows, and their sums.
-extern "C" __global__ void __launch_bounds__(kBlock) sample_rows(Tree tree) {
+extern "C" __global__ void __launch_bounds__(kBlock) sample_rows(TreeStorage storage) {
+  const Tree tree(storage);
   const i64 n_rows = tree.rows.n_rows;
   Sums sums = {};
   for (i64 first = 1ll * blockIdx.x * kChunkRows; first < n_rows; first += gridDim.x * kChunkRows) {
@@ -85,14 +86,15 @@ extern "C" __global__ void __launch_bounds__(kBlock) sample_rows(Tree tree) {
   if (!__any_sync(kAllLanes, sums.hessian != 0)) return;
   sums = warp_prefix(sums, tree.lanes == 3);
   if (lane() == kWarp - 1) {
-    add_global(&tree.root_sums[0], sums.gradient);
-    add_global(&tree.root_sums[1], sums.hessian);
-    add_global(&tree.root_sums[2], sums.count);
+    add_global(&tree.built[0], sums.gradient);
+    add_global(&tree.built[1], sums.hessian);
+    add_global(&tree.built[2], sums.count);
   }
 }
 
 // Divides the rows of every task's parent.
-extern "C" __global__ void __launch_bounds__(kBlock) partition_rows(Tree tree) {
+extern "C" __global__ void __launch_bounds__(kBlock) partition_rows(TreeStorage storage) {
+  const Tree tree(storage);
   const TreeCounters counters = *tree.counters;
   for (i32 piece = blockIdx.x; piece < counters.n_chunks; piece += gridDim.x) {
     const i32 index =

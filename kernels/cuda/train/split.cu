@@ -1,6 +1,7 @@
 // The search for splits. A warp takes one column of one task at a time: it brings the bins into
 // shared memory, gives each lane a run of them, and needs one prefix sum across lanes to start the
-// runs. Then a second kernel picks each node's best among the warps' candidates.
+// runs. Then a second kernel picks each node's best among the warps' candidates. If histograms are
+// scattered, each rank does that for its own columns, and a third picks among the ranks' best.
 #include "cuda/train/tree.cuh"
 
 using namespace gbdist;
@@ -17,7 +18,7 @@ struct StagedColumn {
 
 constexpr SplitCandidate kNoSplit = {0.0, -1, 0, 0};
 
-// The lane with the best of the lanes' candidates, of which there is at least one.
+// The lane with the best of the lanes' candidates, or -1 if there is none.
 GBDIST_INLINE i32 best_lane(const SplitCandidate& own) {
   SplitCandidate best = own;
   for (i32 step = 1; step < kWarp; step *= 2) {
@@ -181,17 +182,17 @@ GBDIST_INLINE void add_zeros(const Sums& total, const Column& column, i64* sums,
 GBDIST_INLINE void search_sides(const Tree& tree, i32 index, const TreeColumn& entry,
                                 StagedColumn* stage, Split* best) {
   const Task& task = tree.tasks[index];
-  const i64 offset = 1ll * entry.offset * tree.lanes;
+  const i64 offset = 1ll * entry.part_offset * tree.lanes;
 #pragma unroll 1
   for (i32 side = 0; side < 2; ++side) {
     const i32 node = task.nodes[side];
     if (node < 0) continue;
-    i64* built = tree.built_for(index, side) + offset;
-    ColumnHistogram bins = {built, nullptr, tree.lanes};
+    i64* summed = tree.summed_for(index, side) + offset;
+    ColumnHistogram bins = {summed, nullptr, tree.lanes};
     if (side == 1 && tree.subtract) {
-      bins = {tree.slots + task.slots[1] * tree.histogram_size + offset, built, tree.lanes};
+      bins = {tree.slots + task.slots[1] * tree.part_size + offset, summed, tree.lanes};
     } else if (tree.rows.row_starts) {
-      add_zeros(tree.nodes[node].sums, tree.columns[entry.column], built, tree.lanes);
+      add_zeros(tree.nodes[node].sums, tree.columns[entry.column], summed, tree.lanes);
     }
     if (may_split(tree.rules, *tree.criterion, tree.nodes[node]) &&
         column_is_allowed(tree.rules, tree.draws, tree.groups, tree.nodes, node, entry.position,
@@ -205,33 +206,58 @@ GBDIST_INLINE void search_sides(const Tree& tree, i32 index, const TreeColumn& e
 GBDIST_INLINE void store_histograms(const Tree& tree, i32 index, const TreeColumn& entry) {
   const Task task = tree.tasks[index];
   const Column& column = tree.columns[entry.column];
-  const i64 begin = 1ll * entry.offset * tree.lanes;
+  const i64 begin = 1ll * entry.part_offset * tree.lanes;
   const i64 end = begin + (column.n_bins + column.has_missing) * tree.lanes;
-  i64* __restrict__ built = tree.built_for(index, 0);
-  i64* __restrict__ lighter = tree.slots + task.slots[0] * tree.histogram_size;
-  i64* __restrict__ heavier = tree.slots + task.slots[1] * tree.histogram_size;
+  i64* __restrict__ summed = tree.summed_for(index, 0);
+  i64* __restrict__ lighter = tree.slots + task.slots[0] * tree.part_size;
+  i64* __restrict__ heavier = tree.slots + task.slots[1] * tree.part_size;
   const bool keeps = task.slots[0] >= 0 && entry.position >= 0;
 #pragma unroll 4
   for (i64 i = begin + lane(); i < end; i += kWarp) {
-    if (keeps) lighter[i] = built[i];
-    if (keeps && task.slots[1] >= 0) heavier[i] -= built[i];
-    built[i] = 0;
-    if (!tree.subtract) built[tree.histogram_size + i] = 0;
+    if (keeps) lighter[i] = summed[i];
+    if (keeps && task.slots[1] >= 0) heavier[i] -= summed[i];
+    summed[i] = 0;
+    if (!tree.subtract) summed[tree.part_size + i] = 0;
   }
+}
+
+// For a whole warp: the best of `count` splits that are `stride` apart, in one lane. The other
+// lanes get null, as all do if there is no split.
+GBDIST_INLINE const Split* best_split(const Tree& tree, const Split* splits, i32 count,
+                                      i32 stride) {
+  SplitCandidate best = kNoSplit;
+  const Split* chosen = nullptr;
+  for (i32 i = lane(); i < count; i += kWarp) {
+    const Split* split = splits + i * stride;
+    const SplitCandidate candidate = {split->score, split->column};  // No two share a column.
+    // An aborted all-gather may leave any number for the column.
+    if (candidate.column < tree.n_columns && is_better(candidate, best)) {
+      best = candidate;
+      chosen = split;
+    }
+  }
+  return lane() == best_lane(best) ? chosen : nullptr;
+}
+
+// The same among the splits that `n_warps` warps of `scan_columns` found for this block's node.
+GBDIST_INLINE const Split* best_local_split(const Tree& tree, i32 n_warps) {
+  const Split* candidates = tree.candidates + blockIdx.x * n_warps;
+  return best_split(tree, candidates, smaller(n_warps, tree.n_searched), 1);
 }
 
 }  // namespace
 
 // A block is one warp. The grid is (warps for each task, tasks).
-extern "C" __global__ void __launch_bounds__(kWarp) scan_columns(Tree tree) {
+extern "C" __global__ void __launch_bounds__(kWarp) scan_columns(TreeStorage storage) {
+  const Tree tree(storage);
   __shared__ StagedColumn stage;
   __shared__ Split best[2];
   const i32 task = blockIdx.y;
-  if (task >= tree.counters->n_tasks) return;
+  if (task >= tree.counters->n_tasks || blockIdx.x >= tree.n_searched) return;
   if (lane() < 2) best[lane()] = {0.0, {}, -1};
   __syncwarp();
-  for (i32 i = blockIdx.x; i < tree.n_tree_columns; i += gridDim.x) {
-    const TreeColumn entry = tree.tree_columns[i];
+  for (i32 i = blockIdx.x; i < tree.n_searched; i += gridDim.x) {
+    const TreeColumn entry = tree.tree_columns[tree.first_searched + i];
     if (entry.position >= 0) search_sides(tree, task, entry, &stage, best);
     __syncwarp();
     store_histograms(tree, task, entry);
@@ -239,8 +265,21 @@ extern "C" __global__ void __launch_bounds__(kWarp) scan_columns(Tree tree) {
   if (lane() < 2) tree.candidates[(2 * task + lane()) * gridDim.x + blockIdx.x] = best[lane()];
 }
 
-// A block is one warp, for one side of one task.
-extern "C" __global__ void __launch_bounds__(kWarp) choose_splits(Tree tree, i32 n_candidates) {
+// A block is one warp, for one side of one task. It writes the split that this rank sends.
+extern "C" __global__ void __launch_bounds__(kWarp)
+    propose_splits(TreeStorage storage, i32 n_warps, Split* proposals) {
+  const Tree tree(storage);
+  if (blockIdx.x / 2 >= tree.counters->n_tasks) return;
+  const Split* best = best_local_split(tree, n_warps);
+  if (best) proposals[blockIdx.x] = *best;
+  if (!__any_sync(kAllLanes, best != nullptr) && lane() == 0) proposals[blockIdx.x].column = -1;
+}
+
+// A block is one warp, for one side of one task. It chooses among the `gathered` proposals of
+// `count` ranks or, if that is null, among the splits of `count` warps.
+extern "C" __global__ void __launch_bounds__(kWarp)
+    choose_splits(TreeStorage storage, i32 count, const Split* gathered) {
+  const Tree tree(storage);
   const i32 side = blockIdx.x % 2;
   if (blockIdx.x / 2 >= tree.counters->n_tasks) return;
   const Task& task = tree.tasks[blockIdx.x / 2];
@@ -250,18 +289,7 @@ extern "C" __global__ void __launch_bounds__(kWarp) choose_splits(Tree tree, i32
     const i32 n_rows = tree.task_rows[blockIdx.x], begin = side ? task.end - n_rows : task.begin;
     tree.node_states[node] = {begin, begin + n_rows, task.slots[side]};
   }
-  const Split* candidates = tree.candidates + blockIdx.x * n_candidates;
-  SplitCandidate best = kNoSplit;
-  i32 chosen = 0;
-  for (i32 i = lane(); i < n_candidates; i += kWarp) {
-    const SplitCandidate candidate = {candidates[i].score,
-                                      candidates[i].column};  // No two have the same column.
-    if (is_better(candidate, best)) {
-      best = candidate;
-      chosen = i;
-    }
-  }
-  if (!__any_sync(kAllLanes, best.column >= 0)) return;
-  if (lane() == best_lane(best))
-    adopt_split(*tree.criterion, candidates[chosen], &tree.nodes[node]);
+  const Split* best = gathered ? best_split(tree, gathered + blockIdx.x, count, gridDim.x)
+                               : best_local_split(tree, count);
+  if (best) adopt_split(*tree.criterion, *best, &tree.nodes[node]);
 }

@@ -61,20 +61,41 @@ struct TreeColumn {
   i32 column;
   i32 offset;
   i32 position;  // In the tree's list; -1 if it is only here because sparse rows add to it.
+  // If histograms are scattered, the rank that searches the column, or -1 for none.
+  i32 owner;
+  i32 part_offset;  // In its owner's part of a histogram. Unless scattered, the part is the whole.
 };
 
-// A histogram is `lanes` int64 for each bin: gradient, hessian and, if there are three, count.
-struct Tree {
-  TreeRules rules;
+// The int64 in front of a step's histograms: the root's three sums, and one for alignment.
+constexpr i32 kRootSums = 4;
+
+// What changes from tree to tree. It is in device memory, so that a CUDA graph, whose arguments are
+// fixed, serves every tree.
+struct TreeInputs {
   TreeDraws draws;
   Widening form;
+  i64 histogram_size;
+  i64 part_size;
+  i32 scattered;
+  i32 n_tree_columns;
+  i32 first_searched;  // This rank searches `n_searched` of `tree_columns`, from this one on.
+  i32 n_searched;
+  i32 output;
+  i32 padding;
+};
+
+// The argument of every kernel. A histogram is `lanes` int64 for each bin: gradient, hessian and,
+// if there are three, count.
+struct TreeStorage {
+  TreeRules rules;
   BinnedRows rows;
+  const TreeInputs* inputs;
   const Column* columns;
   const u64* groups;
   const TreeColumn* tree_columns;
-  const Peaks* peaks;  // These three are of the tree's output.
-  const int2* pairs;
-  double* scores;
+  const Peaks* all_peaks;  // These three are of all outputs.
+  const int2* all_pairs;
+  double* all_scores;
   const double* labels;
   const Run* runs;
   const double* weights;      // Null in an unweighted fit.
@@ -89,19 +110,35 @@ struct Tree {
   i32* task_rows;  // For each side of each task.
   i32* waiting;    // A stack of opened nodes whose children have no task yet.
   i32* free_slots;
-  i64* root_sums;
-  i64* built;         // The histograms summed from rows. The split search resets them to 0.
-  i64* slots;         // The histograms that are kept for subtraction.
+  // kRootSums, then the histograms summed from local rows. Each step leaves those at 0.
+  i64* built;
+  i64* received;      // The same of all ranks' rows and this rank's part, if they are scattered.
+  i64* slots;         // The parts of histograms that are kept for subtraction.
   Split* candidates;  // For each node of the step, the best split that each warp found.
-  i64 histogram_size;
   i32 n_runs;
-  i32 n_tree_columns;
+  i32 n_columns;
   i32 lanes;
   i32 subtract;
   i32 max_width;
   i32 max_leaves;
   i32 max_nodes;
   i32 n_slots;
+};
+
+// Every kernel starts by making one of these. Only the inputs that it uses are loaded.
+struct Tree : TreeStorage, TreeInputs {
+  const Peaks* peaks;  // These three are of the tree's output.
+  const int2* pairs;
+  double* scores;
+  i64* summed;  // Where the exchange leaves the sums over all ranks: `built` or `received`.
+
+  GBDIST_INLINE explicit Tree(const TreeStorage& storage)
+      : TreeStorage(storage),
+        TreeInputs(*storage.inputs),
+        peaks(all_peaks + output),
+        pairs(all_pairs + output * rows.n_rows),
+        scores(all_scores + output * rows.n_rows),
+        summed(scattered ? received : built) {}
 
   GBDIST_INLINE i32* rows_at(i32 depth) const { return order + (depth & 1) * rows.n_rows; }
 
@@ -110,7 +147,11 @@ struct Tree {
   }
 
   GBDIST_INLINE i64* built_for(i32 task, i32 side) const {
-    return built + (subtract ? task : 2 * task + side) * histogram_size;
+    return built + kRootSums + (subtract ? task : 2 * task + side) * histogram_size;
+  }
+
+  GBDIST_INLINE i64* summed_for(i32 task, i32 side) const {
+    return summed + kRootSums + (subtract ? task : 2 * task + side) * part_size;
   }
 
   GBDIST_INLINE bool sends_left(i32 node, const Route& route, i32 bin) const {

@@ -32,10 +32,13 @@ class Problem:
     total_rows: int
     distributed: bool
     extra_bins: np.ndarray | None = None
+    rank: int = 0
+    n_ranks: int = 1
 
     @property
     def tree_spec(self):
-        return TreeSpec(self.rules, self.bins.columns, self.groups, self.schedule, self.distributed)
+        ranks = self.distributed, self.rank, self.n_ranks
+        return TreeSpec(self.rules, self.bins.columns, self.groups, self.schedule, *ranks)
 
 
 def make_trainer(backend, setup, data=None):
@@ -185,7 +188,7 @@ def grow_levels(trainer, setup, index=0, comm=None, output=0, **sampling):
         if comm is None:
             splits = trainer.find_splits(width, None)
         else:
-            sums, _ = trainer.pack_histograms(width, None)
+            sums = trainer.pack_histograms(width, None).sums
             comm.allreduce(sums)  # Unlike a Group, even with one rank.
             splits = trainer.find_splits(width, sums)
         trainer.apply_splits(width, splits)

@@ -10,7 +10,7 @@ import scipy.sparse
 
 from gbdist import GBDistRanker, GBDistRegressor
 from gbdist.backends.cuda import matrix as device_matrix
-from gbdist.backends.cuda.records import TREE, Argument
+from gbdist.backends.cuda.records import TREE_STORAGE, Argument
 from tests.backends.cuda.problems import (
     best_first,
     bytes_in_use,
@@ -64,12 +64,12 @@ def test_a_level_is_five_launches_whatever_its_width(emulator, depth):
     setup = problem(3000, max_depth=depth, max_bin=8)
     with cuda() as backend:
         trainer = make_trainer(backend, setup)
-        start_round(trainer, setup)
         emulator.counters.reset()
+        start_round(trainer, setup)
         grow_levels(trainer, setup)
         tree = trainer.finish_tree(add_to_scores=True)
     assert len(tree.nodes) > 2 ** (depth - 1)
-    assert emulator.counters.launches == 5 * depth + 4
+    assert emulator.counters.launches == 5 * depth + 7
 
 
 def counts_by_round(emulator, n_columns=40, **parameters):
@@ -153,7 +153,7 @@ def test_finding_the_end_of_a_sparse_chunk_copies_nothing(monkeypatch):
 
 
 def test_a_record_is_described_to_cupy_once_and_not_at_each_launch():
-    record = Argument.of(TREE)
+    record = Argument.of(TREE_STORAGE)
     first = record.__array_interface__
     record.update(n_slots=3)
     assert record.__array_interface__ is first and first["data"][0] == record.ctypes.data
@@ -179,6 +179,10 @@ def test_no_kernel_spills_registers_or_rounds_unlike_the_host(module):
     arithmetic = {name for name in operations if not re.match("ld|st|mov|selp|setp|cvt", name)}
     assert operations and not any(".ftz" in name for name in operations)
     assert arithmetic <= {"add.rn", "sub.rn", "mul.rn", "div.rn", "rcp.rn", "neg", "abs"}
+
+
+def test_packing_histograms_spills_no_registers():
+    assert_all_in_registers(compile_report("scatter", "sm_90"))
 
 
 @pytest.mark.parametrize(

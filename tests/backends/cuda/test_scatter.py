@@ -1,0 +1,184 @@
+"""Large histograms are scattered by column: half the bytes, and the same model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks import traffic, workloads
+from gbdist.backends.cuda import histograms
+from gbdist.backends.records import SPLIT
+from gbdist.gpu import features
+from gbdist.training.group import Group
+from gbdist.training.tree.exchange import find_global_splits
+from gbdist.training.tree.grower import TreeGrower
+from tests.backends.cuda.problems import (
+    assert_same_trees,
+    best_first,
+    cpu,
+    cuda,
+    depthwise,
+    draws_for,
+    make_trainer,
+    problem,
+    shard,
+    start_round,
+    train,
+)
+from tests.ranks import run_ranks, uneven_shards
+from tests.scenarios import WIDE_RANGE, Scenario
+from tests.test_one_model import check, oracle, outcome
+
+
+@pytest.fixture
+def any_saving(monkeypatch):
+    monkeypatch.setattr(histograms, "SCATTER_BYTES", 1)
+
+
+def on_ranks(setup, n_ranks, **sampling):
+    """The first two trees, with all ranks' row counts."""
+    shards = uneven_shards(len(setup.labels), n_ranks)
+
+    def grow(comm):
+        own = replace(shard(setup, shards[comm.rank]), rank=comm.rank, n_ranks=n_ranks)
+        with cuda(comm.device, comm) as backend:
+            trainer, trees = make_trainer(backend, own), []
+            grower = TreeGrower(trainer, own.tree_spec, Group(comm))
+            for index in range(2):
+                start_round(trainer, own, comm)
+                draws = draws_for(setup, index, **sampling)
+                trees.append(grower.grow(0, *draws, add_to_scores=True))
+            return trees
+
+    pooled = []
+    for trees in zip(*run_ranks(grow, n_ranks, "nccl"), strict=True):
+        assert len({tree.nodes.tobytes() for tree in trees}) == 1
+        pooled.append(replace(trees[0], row_counts=sum(tree.row_counts for tree in trees)))
+    return pooled
+
+
+CASES = {
+    # Columns 2 and 3 are equal, and belong to different ranks.
+    "more ranks than columns, and ties": (7, {"max_bin": 7}, {}),
+    "uneven bins": (3, {"n_columns": 9, "max_bin": 300, "levels": 40}, {"bynode": 0.6}),
+    "sampled columns": (4, {"n_columns": 44}, {"bytree": 0.3, "subsample": 0.7}),
+    "sparse": (3, {"n_columns": 12, "sparse": True, "levels": 9}, {"bytree": 0.6}),
+    "weights and counts": (2, {"weights": [1e-9, 1, 1e5], "min_samples_leaf": 4}, {}),
+    "constraints": (3, {"monotone": {0: 1, 1: -1}, "groups": [1, 2, 3, 2, 0, 5]}, {}),
+    "few tasks a step": (2, {"max_depth": 6, "schedule": depthwise(6, width=3)}, {}),
+    "no subtraction": (3, {"sparse": True, "schedule": best_first(7, subtract=False)}, {}),
+}
+
+
+@pytest.mark.gpus(7)
+@pytest.mark.parametrize("name", CASES)
+def test_scattered_trees_equal_the_cpus(emulator, any_saving, name):
+    n_ranks, options, sampling = CASES[name]
+    setup = problem(500, **options)
+    with cpu() as backend:
+        expected, _ = train(backend, setup, **sampling)
+    assert_same_trees(on_ranks(setup, n_ranks, **sampling), expected)
+    kernels = emulator.counters.kernels
+    assert kernels["pack_histograms"] == kernels["propose_splits"] == kernels["scan_columns"] > 0
+
+
+@pytest.mark.gpus(3)
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        Scenario("multiclass", ("many_categories", "bytree", "intercept"), n_rows=400),
+        Scenario("quantiles", ("best_first", "weights"), n_rows=300),
+        WIDE_RANGE[0],
+        WIDE_RANGE[3],
+    ],
+    ids=str,
+)
+def test_scattered_fits_equal_the_oracle(emulator, any_saving, scenario):
+    check(scenario, 3, "cuda")
+    assert emulator.counters.kernels["pack_histograms"]
+
+
+@pytest.mark.gpus(2)
+def test_one_rank_turns_it_off_for_all(emulator, any_saving):
+    scenario = Scenario("squared", ())
+    shards = scenario.shards(2)
+
+    def fit(comm):
+        with features.disabling(["scatter_histograms"] * comm.rank):
+            return outcome(scenario.estimator().fit(**shards[comm.rank], comm=comm))
+
+    assert run_ranks(fit, 2, "nccl") == [outcome(oracle(scenario))] * 2
+    assert not emulator.counters.kernels["pack_histograms"]
+
+
+@pytest.mark.gpus(8)
+def test_a_rank_sends_about_half_of_an_allreduce(emulator, any_saving, monkeypatch):
+    X, y, _, _ = workloads.tall(512, 24)
+    scattered = traffic.count("nccl", 8, X, y, trees=1, depth=3)
+    monkeypatch.setenv("GBDIST_DISABLE", "scatter_histograms")
+    plain = traffic.count("nccl", 8, X, y, trees=1, depth=3)
+    assert plain["share_of_allreduce"] == pytest.approx(1, abs=0.001)
+    assert 0.5 < scattered["share_of_allreduce"] < 0.51
+    assert scattered["collectives"] == plain["collectives"] + 3
+
+
+def divide(sizes, n_ranks=8, depth=8):
+    divider = histograms.ColumnDivider(np.array(sizes), 2, depthwise(depth), n_ranks)
+    return divider, divider.divide(np.array(sizes), sum(sizes))
+
+
+def test_only_large_histograms_that_divide_evenly_are_scattered():
+    assert divide([256] * 28)[1] is None
+    assert divide([256] * 2000, n_ranks=1)[1] is None
+    assert divide([65536] + [256] * 300)[1] is None
+    for depth in (4, 6, 8):
+        owners, _ = divide([256] * 2000, depth=depth)[1]
+        assert np.bincount(owners).tolist() == [250] * 8
+
+
+def test_parts_have_no_gaps_and_fit_the_room_reserved_for_them(any_saving):
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        sizes = random.choice([1, 2, 17, 256, 257], random.integers(1, 60))
+        divider, _ = divide(sizes, int(random.integers(2, 12)))
+        chosen = sizes[random.random(len(sizes)) < random.choice([0.3, 1])]
+        if division := divider.divide(chosen, sizes.sum()):
+            owners, offsets = division
+            assert (np.diff(owners) >= 0).all() and owners[-1] < divider.n_ranks
+            assert (offsets + chosen).max() <= divider.largest_part
+            for owner in set(owners):
+                own = chosen[owners == owner]
+                assert offsets[owners == owner].tolist() == (np.cumsum(own) - own).tolist()
+
+
+class AbortedGroup:
+    """Leaves what aborted collectives might."""
+
+    def __init__(self, stream):
+        self.stream, self.random = stream, np.random.default_rng(0)
+
+    def reduce_scatter(self, array, out):
+        self.stream.upload(out, self.random.integers(2**30, size=out.shape))
+        return out
+
+    def concatenate(self, array, out):
+        splits = np.frombuffer(self.random.bytes(out.nbytes), SPLIT).copy()
+        splits["column"][::2] %= 8
+        self.stream.upload(out, splits)
+        return out
+
+
+def test_garbage_in_the_gathered_splits_cannot_derail_a_kernel(gpus, any_saving):
+    setup = replace(problem(40, levels=9, max_depth=5), n_ranks=3)
+    with cuda() as backend:
+        trainer, group, sizes = make_trainer(backend, setup), AbortedGroup(backend.stream), []
+        for index in range(8):
+            start_round(trainer, setup)
+            trainer.start_tree(0, *draws_for(setup, index))
+            for width in trainer.steps():
+                trainer.build_histograms(width)
+                trainer.apply_splits(width, find_global_splits(trainer, group, width))
+            tree = trainer.finish_tree(add_to_scores=False)
+            assert tree.row_counts.sum() == 40
+            sizes.append(len(tree.nodes))
+    assert max(sizes) > 1
