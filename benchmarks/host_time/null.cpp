@@ -10,6 +10,7 @@ constexpr int kInProgress = 7;
 enum Kind { kLaunch, kCollective, kCopy, kKinds };
 
 std::atomic<long> counts[kKinds];
+thread_local long context = 0;
 
 struct Comm {
   Clock::time_point ready_at;
@@ -31,6 +32,8 @@ long null_count(int kind) { return counts[kind]; }
 void null_launch() { ++counts[kLaunch]; }
 void null_copy() { ++counts[kCopy]; }
 
+void null_set_context(int current) { context = current; }
+int cuCtxGetCurrent(long* current) { return *current = context, 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDevicePrimaryCtxGetState(int, unsigned*, int* active) { return *active = 0, 0; }
 

@@ -14,7 +14,7 @@ from gbdist.distributed.environment import warn_if_one_of_many
 from gbdist.engines.cores import thread_count_in
 from gbdist.engines.lazy import is_lazy
 from gbdist.engines.limits import check_worker_count
-from gbdist.engines.placement import assign_workers, device_in
+from gbdist.engines.placement import assign_workers, choose_launcher, device_in
 from gbdist.engines.processes.engine import ProcessEngine
 from gbdist.engines.supervisor import Supervisor
 from gbdist.engines.threads import ThreadEngine
@@ -50,10 +50,13 @@ def fit(
     warn_if_one_of_many()
     shard = read_shard(shard, params.categorical_features)
     ranks = assign_workers(params, config, shard)
-    check_worker_count(len(ranks), config.launcher)
-    if config.launcher == "processes":
+    launcher = choose_launcher(params, config, shard, ranks)
+    check_worker_count(len(ranks), launcher)
+    if launcher == "processes":
+        # With "auto", max_restarts would bring threads, so a loss must not recommend it.
+        restarts = None if config.launcher == "auto" else config.max_restarts
         with ProcessEngine.open(params, config, ranks, shard) as processes:
-            return Supervisor(processes, config.max_restarts).run()
+            return Supervisor(processes, restarts, config.verbose, params.n_estimators).run()
     if config.max_restarts:
         warn(
             "max_restarts has no effect here: a thread can't die without its process. Use "

@@ -1,6 +1,8 @@
-"""Which device each worker gets. A GPU is its index, and the CPU is None."""
+"""Which device each worker gets, and which launcher. A GPU is its index, and the CPU is None."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gbdist import gpu
@@ -8,7 +10,8 @@ from gbdist.data.matrix import DeviceMatrix
 from gbdist.data.shard import Shard
 from gbdist.distributed import Communicator, gpu_lock
 from gbdist.engines.cores import thread_count
-from gbdist.engines.cost_model import TYPICAL, Workload, best_worker_count
+from gbdist.engines.cost_model import TYPICAL, Workload, best_worker_count, processes_pay
+from gbdist.engines.launcher import obstacle_to_processes
 from gbdist.training.context import WorkerContext
 from gbdist.training.parameter_checks import named_gpus
 from gbdist.training.params import RunConfig, TrainParams
@@ -19,22 +22,53 @@ _ROWS_WORTH_A_GPU = 100_000  # Fewer are predicted on the CPU before they would 
 
 def assign_workers(params: TrainParams, config: RunConfig, shard: Shard) -> list[WorkerContext]:
     """The ranks of a fit on this machine. `shard` is the whole data set, already read."""
+    launchers = partial(_possible_launchers, params, config, shard)
+    devices = place_workers(config, shard.train[0].X.data, _workload(params, shard), launchers)
+    size, n_threads = len(devices), thread_count(config.n_jobs, len(devices))
+    return [WorkerContext(rank, size, device, n_threads) for rank, device in enumerate(devices)]
+
+
+def choose_launcher(
+    params: TrainParams, config: RunConfig, shard: Shard, ranks: list[WorkerContext]
+) -> str:
+    """Decide "auto". A CPU worker spends nearly all its time without the GIL."""
+    if config.launcher != "auto":
+        return config.launcher
+    gpus = [rank.device for rank in ranks if rank.device is not None]
+    hardware = replace(TYPICAL, gpus_per_machine=len(gpus))
+    if len(gpus) < 2 or not processes_pay(_workload(params, shard), len(gpus), hardware):
+        return "threads"
+    return "threads" if obstacle_to_processes(params, config, shard, gpus) else "processes"
+
+
+def _possible_launchers(
+    params: TrainParams, config: RunConfig, shard: Shard, gpus: Iterable[int]
+) -> list[str]:
+    if config.launcher != "auto":
+        return [config.launcher]
+    is_obstructed = obstacle_to_processes(params, config, shard, gpus)
+    return ["threads"] if is_obstructed else ["threads", "processes"]
+
+
+def _workload(params: TrainParams, shard: Shard) -> Workload:
     table = shard.train[0].X
     stored = getattr(table.data, "nnz", table.n_rows * table.n_columns)
-    work = Workload(
+    return Workload(
         rows=table.n_rows,
         columns=max(1, stored // max(table.n_rows, 1)),
         trees=params.n_estimators,
         depth=min(params.max_depth, (params.max_leaves or 2**64).bit_length()),
         bins=params.max_bin,
     )
-    devices = place_workers(config, table.data, work)
-    size, n_threads = len(devices), thread_count(config.n_jobs, len(devices))
-    return [WorkerContext(rank, size, device, n_threads) for rank, device in enumerate(devices)]
 
 
-def place_workers(config: RunConfig, X: Any, work: Workload) -> tuple[int | None, ...]:
-    """The device of each worker on this machine."""
+def place_workers(
+    config: RunConfig,
+    X: Any,
+    work: Workload,
+    launchers: Callable[[Iterable[int]], list[str]] = lambda gpus: ["threads"],
+) -> tuple[int | None, ...]:
+    """The device of each worker on this machine. `launchers` gives those that some GPUs allow."""
     count = config.n_workers
     if gpus := named_gpus(config.device):
         gpu.require_devices(gpus)
@@ -45,9 +79,10 @@ def place_workers(config: RunConfig, X: Any, work: Workload) -> tuple[int | None
     if visible < (count or 1):
         return (None,) * (count or 1)
     home = _gpu_holding(X)
-    if count is None:
-        # Rows that are already on one GPU fit there, and spreading them would be a copy.
-        count = 1 if visible == 1 or home is not None else _worthwhile_gpu_count(work, visible)
+    if count is None and (visible == 1 or home is not None):
+        count = 1  # Rows that are already on one GPU fit there, and spreading them would be a copy.
+    elif count is None:
+        count = _worthwhile_gpu_count(work, visible, launchers)
     return tuple(((home or 0) + offset) % visible for offset in range(count))
 
 
@@ -90,7 +125,12 @@ def _gpu_holding(X: Any) -> int | None:
     return None if device is None else device.index
 
 
-def _worthwhile_gpu_count(work: Workload, visible: int) -> int:
+def _worthwhile_gpu_count(
+    work: Workload, visible: int, launchers: Callable[[Iterable[int]], list[str]]
+) -> int:
     memory = min(gpu.Device(index).properties.total_memory for index in range(visible))
     hardware = replace(TYPICAL, usable_memory=_USABLE_SHARE * memory, gpus_per_machine=visible)
-    return best_worker_count(work, visible, hardware)
+    # Most fits need one GPU whatever the launcher, and are spared the search for obstacles.
+    if best_worker_count(work, visible, hardware, ["threads", "processes"]) == 1:
+        return 1
+    return best_worker_count(work, visible, hardware, launchers(range(visible)))

@@ -17,9 +17,20 @@ from numpy.typing import DTypeLike
 from gbdist.gpu import compiler
 from gbdist.gpu.array import DeviceArray
 from gbdist.gpu.errors import GpuError
-from gbdist.gpu.runtime import create_context, device_index_at, load_cupy, require_devices
+from gbdist.gpu.runtime import (
+    create_context,
+    current_context,
+    device_index_at,
+    has_context,
+    is_exclusive,
+    load_cupy,
+    require_devices,
+)
 
 T = TypeVar("T")
+
+# With less of a GPU's memory free than this, a fit may need what is idle in this process's pools.
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -80,9 +91,8 @@ class Device:
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Run a CUDA or NCCL call with this GPU current; CUDA's errors become `GpuError`."""
-        driver = self.cuda.driver
         try:
-            previous = driver.ctxGetCurrent()
+            previous = current_context()
             if previous and previous == self._shared.context:
                 return function(*args)
             self._select()
@@ -91,7 +101,7 @@ class Device:
             finally:
                 # By context, because selecting the default device by number would create one there.
                 if previous:
-                    driver.ctxSetCurrent(previous)
+                    self.cuda.driver.ctxSetCurrent(previous)
         except self._errors as error:
             raise GpuError(f"CUDA failed on {self}: {error}") from error
 
@@ -99,7 +109,7 @@ class Device:
         if not self._shared.context:
             create_context(self.index)
         self.cuda.runtime.setDevice(self.index)
-        self._shared.context = self.cuda.driver.ctxGetCurrent()
+        self._shared.context = current_context()
 
     @functools.cached_property
     def properties(self) -> Properties:
@@ -124,6 +134,19 @@ class Device:
         pool = getattr(self.cuda.get_allocator(), "__self__", None)
         idle_bytes = getattr(pool, "free_bytes", lambda: 0)
         return self.call(lambda: self.cuda.runtime.memGetInfo()[0] + idle_bytes())
+
+    def is_as_free_elsewhere(self) -> bool:
+        """Tell whether a new process could use this GPU as this one can. Creates no context."""
+        pool = getattr(self.cuda.get_allocator(), "__self__", None)
+        default_pool = load_cupy().get_default_memory_pool()
+        if pool is not default_pool:
+            return False
+        if not has_context(self.index):
+            return True
+        if is_exclusive(self.index) or self.call(default_pool.get_limit):
+            return False
+        free, total = self.call(self.cuda.runtime.memGetInfo)
+        return bool(free >= _NEARLY_ALL * total)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> DeviceArray:
         """Allocate an uninitialised array in C order."""

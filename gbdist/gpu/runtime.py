@@ -14,6 +14,8 @@ from gbdist.gpu.errors import GpuError
 _STUB_LIBRARY = 34
 _NO_DEVICE = 100
 _POINTER_DEVICE_ORDINAL = 9
+_COMPUTE_MODE = 20
+_Handle = ctypes.c_void_p * 1
 _OR_CPU = 'or use device="cpu"'
 # The cu12 and cu13 wheels of NCCL write the same file, so the wrong extra would overwrite theirs.
 INSTALL_HINT = (
@@ -76,6 +78,38 @@ def create_context(index: int) -> None:
         )
 
 
+def current_context() -> int:
+    """Return this thread's context, or 0. Unlike CuPy's call, this one keeps the GIL.
+
+    The driver only reads a thread-local variable. Among several ranks' threads, giving up the GIL
+    and queueing for it again takes many times as long.
+    """
+    context = _Handle()
+    _brief_driver().cuCtxGetCurrent(context)
+    return context[0] or 0
+
+
+def has_context(index: int) -> bool:
+    """Tell whether any library in this process has opened a GPU."""
+    flags, is_active = ctypes.c_uint(), ctypes.c_int(1)
+    arguments = _handle_of(index), ctypes.byref(flags), ctypes.byref(is_active)
+    _started_driver().cuDevicePrimaryCtxGetState(*arguments)
+    return bool(is_active.value)
+
+
+def is_exclusive(index: int) -> bool:
+    """Tell whether a GPU's compute mode lets only one process open it."""
+    mode = ctypes.c_int(-1)
+    _started_driver().cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, _handle_of(index))
+    return mode.value != 0
+
+
+def _handle_of(index: int) -> ctypes.c_int:
+    device = ctypes.c_int(-1)
+    _started_driver().cuDeviceGet(ctypes.byref(device), index)
+    return device
+
+
 def device_index_at(address: int) -> int | None:
     """Find the index of the GPU whose memory holds an address.
 
@@ -107,6 +141,11 @@ def query_stream(handle: int) -> int:
 @functools.cache
 def _started_driver() -> ctypes.CDLL:
     return _open_driver()
+
+
+@functools.cache
+def _brief_driver() -> ctypes.PyDLL:
+    return ctypes.PyDLL(_started_driver()._name)
 
 
 def _count_or_explain() -> int:

@@ -175,9 +175,9 @@ def named_gpus(device: Any) -> tuple[int, ...] | None:
 
 
 def launcher(name: str, value: Any) -> str:
-    if value not in ("threads", "processes"):
+    if value not in ("auto", "threads", "processes"):
         hint = "For Dask, pass Dask collections to fit; under torchrun, mpirun or srun, pass comm=."
-        refuse(name, "'threads' or 'processes'", value, hint)
+        refuse(name, "'auto', 'threads' or 'processes'", value, hint)
     return value
 
 

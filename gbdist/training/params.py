@@ -223,10 +223,11 @@ class RunConfig:
         "int: By default one on the CPU, one for each listed GPU, or as many GPUs as the data "
         "keeps busy.",
     )
-    launcher: Literal["threads", "processes"] = parameter(
-        "threads",
+    launcher: Literal["auto", "threads", "processes"] = parameter(
+        "auto",
         checks.launcher,
-        '{"threads", "processes"}: What the workers on this machine are.',
+        '{"auto", "threads", "processes"}: What the workers on this machine are. "auto" takes '
+        "processes for several GPUs if that is faster and changes nothing else.",
     )
     n_jobs: int | None = parameter(
         None,

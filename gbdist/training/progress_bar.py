@@ -28,7 +28,7 @@ def progress_bar(verbose: bool | None, n_rounds: int) -> Iterator[list[Observer]
         text = "{}={:.5g}".format(*values[-1]) if values else ""
         if bar is not None:
             bar.set_postfix_str(text, refresh=False)
-            bar.update()
+            bar.update(state.iteration + 1 - bar.n)
         elif time.monotonic() >= not_before:
             bar = stack.enter_context(_open(n_rounds, state.iteration + 1, text))
 

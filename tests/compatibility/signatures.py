@@ -4,6 +4,8 @@ import importlib
 import inspect
 
 MODULES = ("gbdist", "gbdist.distributed", "gbdist.export", "gbdist.plot")
+# Parameters whose default has changed, in a way that no program can observe.
+_NEW_DEFAULTS = {("launcher", "'threads'"): "'auto'"}
 ALSO_DOCUMENTED = ("gbdist.gpu.device_count",)
 
 
@@ -32,6 +34,7 @@ def breaks(old, new):
     """The ways in which a call that suited the old parameters may fail or differ with the new."""
     if old is None or new is None:
         return [] if old is None else ["it is no longer a function"]
+    old = [[name, kind, _NEW_DEFAULTS.get((name, value), value)] for name, kind, value in old]
     names = {name for name, _, _ in old}
     # No call relied on a parameter's having no default.
     required = {name for name, _, default in old if default is None}

@@ -102,6 +102,8 @@ class Machine:
         self.settings = switch.settings()
         self.captures = []
         self.thread = threading.local()
+        self._driver = ctypes.PyDLL(build.load_driver()._name)
+        self._driver.emulator_new_machine()
         self.counters.reset()
         self.seed(0)
         self._reset()
@@ -131,7 +133,12 @@ class Machine:
     def select(self, device):
         self.thread.device = device
         self.native.select_device(device)
+        self._driver.emulator_set_context(device)
         self.counters.devices.add(device)
+
+    def make_exclusive(self):
+        """Report the compute mode in which only one process may open a GPU."""
+        ctypes.c_int.in_dll(self._driver, "emulator_compute_mode").value = 3
 
     def current(self):
         if self.selected is None:

@@ -56,7 +56,10 @@ class MemoryPointer:
 
 
 class MemoryPool:
-    idle_bytes = 0
+    idle_bytes = limit = 0
+
+    def get_limit(self):
+        return self.limit
 
     def free_bytes(self):
         return self.idle_bytes

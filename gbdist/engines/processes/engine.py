@@ -65,10 +65,9 @@ class ProcessEngine:
                 os.close(memory)
 
     def start(self, restart_from: Checkpoint | None, send: Send) -> int:
-        def receive(message: Message | None) -> None:
+        def receive(message: Message) -> None:
             self._gpu_lock.report_progress()
-            if message is not None:
-                send(message)
+            send(message)
 
         network = local_network()
         store = TCPStore(LOOPBACK, 0, is_server=True, token=network["token"])

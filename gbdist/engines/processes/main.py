@@ -4,8 +4,9 @@ import ctypes
 import os
 import pickle
 import signal
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -15,12 +16,14 @@ from gbdist._warnings import WarningRecord
 from gbdist.data.shard import cut_shard
 from gbdist.distributed import TCPStore
 from gbdist.distributed.network import LOOPBACK
+from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.failures import Failure
 from gbdist.engines.processes.shared_memory import SharedPickle
-from gbdist.engines.protocol import Message
+from gbdist.engines.protocol import Finished, Message
 from gbdist.engines.worker import Worker, recording_warnings
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
+from gbdist.training.progress import RoundState
 
 # This process holds one communicator, so no launch of ours can keep another rank from launching
 # its half of a collective. The host need not wait inside a tree.
@@ -51,20 +54,28 @@ def main(descriptor: int, parent: int) -> None:
 def _run(
     spec: WorkerSpec, connection: Connection, take_warnings: Callable[[], list[WarningRecord]]
 ) -> None:
-    context = spec.context
+    context, reported_at = spec.context, 0.0
+    unreported: RoundState | None = None
 
-    def send(message: Message | None) -> None:
+    def send(message: Message) -> None:
         for record in take_warnings():
             connection.send_bytes(cloudpickle.dumps(record))
+        if isinstance(message, Finished) and unreported is not None:
+            send(unreported)
         if context.rank == 0 or not isinstance(message, JournalEntry):
             connection.send_bytes(cloudpickle.dumps(message))
 
-    def after_round(*_: object) -> None:
+    def after_round(state: RoundState, _: object) -> None:
+        nonlocal reported_at, unreported
         for record in take_warnings():
             send(record)
-        # None only shows progress, to the fits that wait in the caller for this GPU.
-        if context.device is not None:
-            send(None)
+        # For the caller's progress bar, and for the fits that wait there for this GPU. Reading a
+        # message for every round would keep the caller busier than any worker.
+        if context.rank == 0:
+            unreported = state
+            if time.monotonic() > reported_at + SLICE:
+                send(state)
+                reported_at, unreported = time.monotonic(), None
 
     try:
         os.set_inheritable(spec.data.descriptor, False)
@@ -75,7 +86,7 @@ def _run(
         send(Failure(context.rank, error))
         return
     with TCPStore(LOOPBACK, spec.store_port, token=spec.network["token"]) as store:
-        worker = Worker(params, config, context)
+        worker = Worker(params, replace(config, verbose=False), context)
         worker.run(
             shard, store, send, needs_sync=NEEDS_SYNC, observers=[after_round], **spec.network
         )

@@ -16,6 +16,7 @@ from gbdist.distributed.environment import INDEPENDENT
 from gbdist.engines.failures import Failure
 from gbdist.engines.processes.main import WorkerSpec
 from gbdist.engines.protocol import Message
+from gbdist.gpu import features
 
 # A new interpreter rather than multiprocessing: a fork is unsafe beside threads and CUDA, and
 # "spawn" imports the caller's script again, which a notebook lacks and a script may not guard.
@@ -39,6 +40,11 @@ class WorkerProcess:
         self._is_stopped, self._stopped_for, self._checked_at = False, 0.0, time.monotonic()
         self._socket, theirs = socket.socketpair()
         paths = [path for path in sys.path if isinstance(path, str)]
+        variables = {
+            "OMP_NUM_THREADS": str(n_threads),  # Or NumPy would start a thread for every core.
+            "GBDIST_DISABLE": ",".join(features.disabled()),
+            INDEPENDENT: "1",
+        }
         with theirs:
             command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid())]
             try:
@@ -49,15 +55,14 @@ class WorkerProcess:
                     [*command, *paths],
                     stdin=subprocess.DEVNULL,
                     pass_fds=(theirs.fileno(), memory),
-                    # Or NumPy would start a thread for every core in every worker.
-                    env={**os.environ, "OMP_NUM_THREADS": str(n_threads), INDEPENDENT: "1"},
+                    env={**os.environ, **variables},
                     process_group=0,  # Ctrl-C is for the caller, who then ends the workers.
                 )
             except BaseException:
                 self._socket.close()
                 raise
 
-    def run(self, spec: WorkerSpec, receive: Callable[[Message | None], None]) -> None:
+    def run(self, spec: WorkerSpec, receive: Callable[[Message], None]) -> None:
         """Send the spec and read the replies on a thread, which a frozen worker may block."""
         connection = Connection(os.dup(self._socket.fileno()))
 

@@ -11,9 +11,41 @@ struct Event {
   bool polled;
 };
 
+namespace {
+
+// Each use of the emulator is a new machine, on which no thread has a context yet.
+long machine = 0, opened_devices = 0;
+thread_local long context = 0, machine_of_context = 0;
+
+}  // namespace
+
 extern "C" {
 
 long emulator_events_polled = 0;
+int emulator_compute_mode = 0;
+
+void emulator_new_machine() { ++machine, opened_devices = emulator_compute_mode = 0; }
+
+void emulator_set_context(int device) {
+  context = device + 1, machine_of_context = machine;
+  opened_devices |= 1L << device;
+}
+
+int cuCtxGetCurrent(long* current) {
+  *current = machine_of_context == machine ? context : 0;
+  return 0;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  *flags = 0, *active = opened_devices >> device & 1;
+  return 0;
+}
+
+// Only for CU_DEVICE_ATTRIBUTE_COMPUTE_MODE.
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  if (attribute == 20) *value = emulator_compute_mode;
+  return attribute != 20;
+}
 
 // Switched off, it answers as the CUDA toolkit's stub library does on a machine with no driver.
 int cuInit(unsigned) { return getenv("GBDIST_EMULATOR") ? 0 : 34; }

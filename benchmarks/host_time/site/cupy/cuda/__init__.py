@@ -21,6 +21,7 @@ _READS = {int(size): bytes.fromhex(data) for size, data in _RECORDED["reads"].it
 _TO_HOST = 2
 
 _library = ctypes.CDLL("libnccl.so.2")
+_driver = ctypes.CDLL("libcuda.so.1")
 _call, _launch, _copy = _library.null_call, _library.null_launch, _library.null_copy
 _addresses = itertools.count(1 << 40, 1 << 32)
 _trees_read = itertools.count(1)
@@ -67,6 +68,7 @@ def _get_context() -> int:
 def _set_context(context: int) -> None:
     _devices.add(context)
     _thread.context = context
+    _driver.null_set_context(context)
 
 
 class _Handle:
@@ -104,8 +106,15 @@ class MemoryPointer:
         return MemoryPointer(self.ptr + offset)
 
 
-def alloc(size: int) -> MemoryPointer:
-    return MemoryPointer(next(_addresses))
+class MemoryPool:
+    def malloc(self, size: int) -> MemoryPointer:
+        return MemoryPointer(next(_addresses))
+
+    free_bytes = _nothing
+
+
+default_pool = MemoryPool()
+alloc = default_pool.malloc
 
 
 def alloc_pinned_memory(size: int) -> Any:

@@ -1,0 +1,98 @@
+"""Whether `launcher="auto"` may run a fit in processes: only if its caller could not tell.
+
+All of this is decided before any worker starts. A fit that fails is not tried the other way.
+"""
+
+import io
+import os
+import pickle
+import resource
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from gbdist import gpu
+from gbdist._resources import memory_limits, read_text
+from gbdist.data.matrix import DeviceMatrix
+from gbdist.data.shard import Shard
+from gbdist.data.table import Table
+from gbdist.training.params import RunConfig, TrainParams
+
+# A copy of a value from these packages does all that the value does.
+_PLAIN_PACKAGES = {"builtins", "copyreg", "datetime", "gbdist", "numpy", "pathlib", "scipy"}
+# Python objects can't be shared, so every worker would unpickle all of them.
+_MOST_OBJECTS = 100_000
+_INTERPRETER_BYTES = 200 * 10**6  # With NumPy and CuPy.
+# NCCL connects processes through /dev/shm, of which Docker gives 64 MiB in all.
+_SHARED_MEMORY = "/dev/shm"
+_NCCL_BYTES = 64 << 20
+
+
+def obstacle_to_processes(
+    params: TrainParams, config: RunConfig, shard: Shard, gpus: Iterable[int]
+) -> str | None:
+    """Say how a fit in processes on these GPUs might differ from one on threads, if it might."""
+    if config.callbacks:
+        return "callbacks run in the caller's process"
+    if config.max_restarts:
+        return "whether a lost worker is replaced must not depend on the fit's size"
+    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.startswith("python"):
+        return "this program cannot start a Python interpreter"
+    parts = (part for parts in (shard.train, *shard.evals) for part in parts)
+    if not all(isinstance(getattr(part, "X", None), Table) for part in parts):
+        return "the rows are read from a source of the caller's"
+    meter = _CopyMeter()
+    try:
+        meter.dump((params, config, shard))
+    except (pickle.PicklingError, TypeError) as error:
+        return str(error)
+    devices = [gpu.Device(index) for index in gpus]
+    if 2 * (meter.nbytes + len(devices) * _INTERPRETER_BYTES) > _spare_memory():
+        return "the workers and their copy of the data would take much of the free memory"
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        return "`ulimit -f` limits the shared copy of the data"
+    is_usable = os.access(_SHARED_MEMORY, os.W_OK)
+    if not is_usable or shutil.disk_usage(_SHARED_MEMORY).free < len(devices) * _NCCL_BYTES:
+        return f"NCCL may lack room in {_SHARED_MEMORY}"
+    if not all(device.is_as_free_elsewhere() for device in devices):
+        return "this process holds a GPU, or has its own allocator for it"
+    return None
+
+
+class _CopyMeter(pickle.Pickler):
+    """Adds up the arrays in a value without copying them, and refuses all but plain data."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO(), protocol=5)
+        self.nbytes = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        is_code = isinstance(value, type | FunctionType | BuiltinFunctionType)
+        kind: Any = value if is_code else type(value)
+        if (
+            str(kind.__module__).partition(".")[0] not in _PLAIN_PACKAGES
+            or "<" in kind.__qualname__
+        ):
+            raise pickle.PicklingError(f"workers would get only a copy of {kind.__qualname__}")
+        if isinstance(value, DeviceMatrix):
+            raise pickle.PicklingError("the data is on a GPU")
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self.nbytes += value.nbytes
+            return tuple, ()
+        if isinstance(value, np.ndarray) and value.size > _MOST_OBJECTS:
+            raise pickle.PicklingError("the data has a long array of Python objects")
+        return NotImplemented
+
+
+def _spare_memory() -> int:
+    words = read_text(Path("/proc/meminfo")).split()
+    available = (
+        1024 * int(words[words.index("MemAvailable:") + 1]) if "MemAvailable:" in words else 0
+    )
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return min([available, *(limit.size - peak for limit in memory_limits())])
