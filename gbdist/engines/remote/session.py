@@ -4,23 +4,27 @@ The caller makes a `SessionSpec` for each attempt. Each worker opens a `RankSess
 reports its `WorkerResources`, from which `placement.assign_workers` gives it its context.
 """
 
+import pickle
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from gbdist import gpu
-from gbdist._warnings import redirect_warnings
+from gbdist._warnings import WarningRecord, redirect_warnings
 from gbdist.data.shard import Shard
+from gbdist.data.table import CategoricalFeatures
 from gbdist.distributed import DistributedError, MemoryStore, TCPStore
 from gbdist.distributed.config import resolve_config
 from gbdist.distributed.network import Network, make_token, split_address
 from gbdist.engines.cores import CpuLimits
 from gbdist.engines.failures import Failure
-from gbdist.engines.protocol import Send
-from gbdist.engines.worker import Worker
+from gbdist.engines.protocol import Message, Send
+from gbdist.engines.worker import Worker, recording_warnings
 from gbdist.gpu import features
+from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.progress import Observer
@@ -85,17 +89,9 @@ class RankSession:
         send: Send,
         *,
         needs_sync: bool,
-        bar_in_caller: bool = False,
         observers: Sequence[Observer] = (),
     ) -> None:
-        """Load the rank's rows and train. The last message is `Finished` or a `Failure`.
-
-        With `bar_in_caller`, rank 0 sends each round's state, and the supervisor draws the bar.
-        """
-        if bar_in_caller:
-            if context.rank == 0 and config.verbose is not False:
-                observers = [*observers, lambda state, _: send(state)]
-            config = replace(config, verbose=False)
+        """Load the rank's rows and train. The last message is `Finished` or a `Failure`."""
         token, worker = self._spec.token, Worker(params, config, context)
         self._worker = worker
         if self._stop_reason is not None:
@@ -119,6 +115,46 @@ class RankSession:
         except Exception as error:
             error.add_note(f"Raised on rank {context.rank}.")
             send(Failure(context.rank, error))
+
+    def train_alone(
+        self,
+        fit: bytes,
+        context: WorkerContext,
+        store: StoreAddress,
+        load: Callable[[CategoricalFeatures], Shard],
+        send: Send,
+    ) -> None:
+        """`train`, in a process that runs nothing else. `fit` is from `pickle_fit`.
+
+        The warnings of the user's functions are sent too, and the caller draws the progress bar.
+        """
+        try:
+            params, config = pickle.loads(fit)
+        except Exception as error:
+            error.add_note(f"Raised on rank {context.rank} while it loaded the fit.")
+            send(Failure(context.rank, error))
+            return
+        sent: set[WarningRecord] = set()
+
+        def send_warnings(*_: object) -> None:
+            for record in take_warnings():
+                if record not in sent:
+                    sent.add(record)
+                    send(record)
+
+        def send_in_order(message: Message) -> None:
+            send_warnings()
+            if context.rank == 0 or not isinstance(message, JournalEntry):
+                send(message)
+
+        observers: list[Observer] = [send_warnings]
+        if context.rank == 0 and config.verbose is not False:
+            observers.append(lambda state, _: send(state))
+        rows, config = partial(load, params.categorical_features), replace(config, verbose=False)
+        with recording_warnings() as take_warnings:
+            # The process holds one communicator, so the host need not wait inside a tree.
+            how: dict[str, Any] = {"needs_sync": False, "observers": observers}
+            self.train(params, config, context, store, rows, send_in_order, **how)
 
     def close(self, reason: str) -> None:
         """Stop the rank, if it is running or runs later. Any thread may call this."""

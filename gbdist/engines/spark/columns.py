@@ -21,7 +21,7 @@ from pyspark.sql.types import (
 from gbdist.data.shard import Part
 from gbdist.data.sources.dataset import Dataset, roles_of
 from gbdist.data.sources.roles import ColumnRoles
-from gbdist.engines.spark import vectors
+from gbdist.engines.remote import vectors
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,7 @@ class FrameColumns:
         return ["`" + name.replace("`", "``") + "`" for name in self.schema.names]
 
     def part(self, batch: pa.RecordBatch, position: int | None = None) -> Part:
-        part = replace(self.roles, features=tuple(self.features)).part(batch, position)
-        spread: dict[str, Any] = {
-            field: vectors.to_dense(batch[names[0]], names[0])
-            for field, names in self.roles.targets.items()
-            if vectors.holds_rows(batch[names[0]].type)
-        }
-        return replace(part, X=vectors.to_features(part.X), **spread)
+        return vectors.to_part(batch, replace(self.roles, features=tuple(self.features)), position)
 
 
 def frame_of(data: Dataset) -> DataFrame:

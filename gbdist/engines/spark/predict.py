@@ -3,7 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -13,23 +13,22 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame, functions
 from pyspark.sql.pandas.types import from_arrow_type
 
-from gbdist.data.encoding import check_columns
-from gbdist.data.schema import Schema
 from gbdist.data.sources.dataset import Dataset, roles_of
+from gbdist.engines.remote.predict import RESULT, estimator_of, predict_part, roles_to_predict
 from gbdist.engines.spark import internals
 from gbdist.engines.spark.columns import FrameColumns, frame_of, is_vector
 from gbdist.engines.spark.task import assigned_gpus
 
-RESULT = "prediction"
-
 
 def map_rows(function: Callable[..., Any], data: Dataset) -> DataFrame:
     """`function` is a fitted estimator's method, or a `partial` of one."""
-    frame, estimator = frame_of(data), _estimator_of(function)
-    if RESULT in map(str.lower, frame.columns):
-        raise ValueError(f"The frame has a column named {RESULT!r} already. Rename or drop it.")
+    frame, estimator = frame_of(data), estimator_of(function)
+    if twins := [name for name in frame.columns if name.lower() == RESULT]:  # Spark ignores case.
+        raise ValueError(f"The frame has a column named {twins[0]!r} already. Rename or drop it.")
     schema = estimator.model_.schema
-    columns = _choose_columns(frame, data, schema, type(estimator).__name__)
+    vectors = [field.name for field in frame.schema if is_vector(field.dataType)]
+    roles = roles_to_predict(roles_of(data), frame.columns, vectors, estimator)
+    columns = FrameColumns.of(frame, roles)
     with warnings.catch_warnings(action="ignore"):  # One trial row gives the result's type.
         kind = _to_arrow(function(np.full((1, schema.n_features), np.nan, np.float32))).type
     context = frame.sparkSession.sparkContext
@@ -39,11 +38,10 @@ def map_rows(function: Callable[..., Any], data: Dataset) -> DataFrame:
 
     def gbdist_predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         own = shared.value
-        _estimator_of(own).device = _task_device(device, is_local)
+        estimator_of(own).device = _task_device(device, is_local)
         for rows in batches:
             part = columns.part(pa.RecordBatch.from_struct_array(rows))
-            margins = () if part.margins is None else (part.margins,)
-            yield _to_arrow(own(part.X, *margins)).cast(kind)
+            yield _to_arrow(predict_part(own, part)).cast(kind)
 
     udf = functions.arrow_udf(gbdist_predict, from_arrow_type(kind))
     return frame.withColumn(RESULT, udf(functions.expr(f"struct({','.join(columns.expressions)})")))
@@ -59,10 +57,6 @@ class _ByValue:
         return pickle.loads, (self.payload,)
 
 
-def _estimator_of(function: Any) -> Any:
-    return getattr(function, "func", function).__self__
-
-
 def _task_device(device: Any, is_local: bool) -> Any:
     """With "auto", a batch has too few rows to be worth a GPU."""
     if device in ("auto", "cpu"):
@@ -70,35 +64,6 @@ def _task_device(device: Any, is_local: bool) -> Any:
     task: Any = TaskContext.get()
     assigned = assigned_gpus(task, is_local)
     return device if assigned is None else f"cuda:{assigned[0]}" if assigned else "cpu"
-
-
-def _choose_columns(frame: DataFrame, data: Dataset, schema: Schema, owner: str) -> FrameColumns:
-    """Wrong columns are refused here, unless it takes a vector's width to tell."""
-    vectors = [field.name for field in frame.schema if is_vector(field.dataType)]
-    roles = roles_of(data).preferring(_fitted_columns(frame, vectors, schema), frame.columns)
-    # The rows to predict need not have the label that the `Dataset` names.
-    present = {
-        role: name if (name := getattr(roles, role)) in frame.columns else None
-        for role in ("label", "weight", "qid")
-    }
-    features = replace(roles, **present).feature_columns(frame.columns)
-    if not set(features) & set(vectors):
-        check_columns(schema, owner, tuple(features), len(features))
-    used = replace(roles, label=None, weight=None, qid=None, features=tuple(features))
-    return FrameColumns.of(frame, used)
-
-
-def _fitted_columns(frame: DataFrame, vectors: list[str], schema: Schema) -> list[str] | None:
-    """The columns that gave the fit's features, if the frame shows which they are."""
-    if schema.names is None:
-        return ["features"] if "features" in vectors else vectors if len(vectors) == 1 else None
-    columns = set(frame.columns)
-
-    def column_of(name: str) -> str:
-        stem = name.rpartition("_")[0]
-        return stem if name not in columns and stem in vectors else name
-
-    return list(dict.fromkeys(map(column_of, schema.names)))
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:

@@ -1,11 +1,11 @@
 """The Spark task that runs one rank, in one of an executor's Python processes."""
 
 import os
-import pickle
 import queue
 from collections.abc import Iterable
 from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -15,21 +15,16 @@ from gbdist import _warnings
 from gbdist._warnings import WarningRecord
 from gbdist.data.shard import Part, Shard, naming_eval_set
 from gbdist.data.table import CategoricalFeatures
-from gbdist.engines.failures import Failure
 from gbdist.engines.protocol import Message
 from gbdist.engines.remote.session import RankSession, SessionSpec
 from gbdist.engines.remote.shares import take_over
 from gbdist.engines.spark.columns import FrameColumns
 from gbdist.engines.spark.link import Frame, RankLink
 from gbdist.engines.spark.shuffle import read_batches
-from gbdist.engines.worker import recording_warnings
 from gbdist.training.checkpoint.file import Checkpoint, to_bytes
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
 from gbdist.training.progress import RoundState
-
-# Spark gives a Python process one task at a time, so it holds one communicator.
-NEEDS_SYNC = False
 
 # The warnings that the driver can be told of by name, and so at once.
 CATEGORIES = {
@@ -88,10 +83,8 @@ class RankTask:
 
         def send(message: Message) -> None:
             match message:
-                case JournalEntry() if context.rank == 0:
-                    link.send("rounds", message.first, to_bytes(message.segment))
                 case JournalEntry():
-                    pass
+                    link.send("rounds", message.first, to_bytes(message.segment))
                 case RoundState():
                     link.send("progress", asdict(message))
                 case WarningRecord(location=None) if message.category in CATEGORIES.values():
@@ -99,27 +92,9 @@ class RankTask:
                 case _:
                     kept.append(message)
 
-        try:
-            params, config = pickle.loads(self.fit)
-        except Exception as error:
-            error.add_note(f"Raised on rank {context.rank} while it loaded the fit.")
-            return [Failure(context.rank, error)]
-
-        def load() -> Shard:
-            return self._load(items, context.rank, params.categorical_features)
-
-        with recording_warnings() as take_warnings:
-            session.train(
-                params,
-                config,
-                context,
-                store,
-                load,
-                send,
-                needs_sync=NEEDS_SYNC,
-                bar_in_caller=True,
-            )
-            return [*dict.fromkeys(take_warnings()), *kept]
+        load = partial(self._load, items, context.rank)
+        session.train_alone(self.fit, context, store, load, send)
+        return kept
 
     def _load(self, items: Iterable[bytes], rank: int, categorical: CategoricalFeatures) -> Shard:
         columns = {i: c for i, c in enumerate(self.datasets) if isinstance(c, FrameColumns)}

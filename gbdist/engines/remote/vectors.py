@@ -1,22 +1,40 @@
-"""Spark's vector and array columns, as Arrow holds them, as matrices."""
+"""Matrices from the Arrow columns that hold Spark's vectors, Ray's tensors, or arrays."""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
+from gbdist.data.shard import Part
+from gbdist.data.sources.roles import ColumnRoles
+
 # Beside other columns, a vector's entries become columns of a frame, which is dense.
 _WIDEST_SPARSE_AMONG_COLUMNS = 4096
+_RAGGED_TENSOR = ["data", "shape"]
+
+
+def to_part(batch: pa.RecordBatch | pa.Table, roles: ColumnRoles, position: int | None) -> Part:
+    part = roles.part(batch, position)
+    spread: dict[str, Any] = {
+        field: to_dense(batch[names[0]], names[0])
+        for field, names in roles.targets.items()
+        if holds_rows(batch[names[0]].type)
+    }
+    return replace(part, X=to_features(part.X), **spread)
 
 
 def holds_rows(kind: pa.DataType) -> bool:
     """Whether a column of this type has several numbers in each row."""
+    kind = getattr(kind, "storage_type", kind)
     if pa.types.is_struct(kind):
-        return kind.names == ["type", "size", "indices", "values"]
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
+        return kind.names in (["type", "size", "indices", "values"], _RAGGED_TENSOR)
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def to_features(batch: pa.RecordBatch) -> pa.Table | np.ndarray | csr_array:
+def to_features(batch: pa.RecordBatch | pa.Table) -> pa.Table | np.ndarray | csr_array:
     """A lone vector is a matrix without names. Beside other columns, v gives v_0, v_1 and so on."""
     if batch.num_columns == 1 and holds_rows(batch.schema.types[0]):
         return to_matrix(batch[0], batch.schema.names[0])
@@ -49,6 +67,11 @@ def to_matrix(column: pa.Array, name: str) -> np.ndarray | csr_array:
     """Sparse if any row is. The column has at least one row."""
     if column.null_count:
         raise ValueError(f"Column {name!r} has a null in place of a vector. Drop such rows.")
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+    column = getattr(column, "storage", column)  # A tensor's entries, in one list for each row.
+    if pa.types.is_struct(column.type) and column.type.names == _RAGGED_TENSOR:
+        column = column.field("data")
     is_vector = pa.types.is_struct(column.type)
     lists = column.field("values") if is_vector else column
     values, counts = _numbers(lists.flatten(), name), pc.list_value_length(lists).to_numpy()

@@ -1,0 +1,56 @@
+"""What lazy prediction on a Spark or Ray frame needs, apart from the engine."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gbdist.data.encoding import check_columns
+from gbdist.data.shard import Part
+from gbdist.data.sources.roles import ColumnRoles
+
+RESULT = "prediction"  # The column that is added to the frame.
+
+
+def estimator_of(function: Any) -> Any:
+    """`function` is a fitted estimator's method, or a `partial` of one."""
+    return getattr(function, "func", function).__self__
+
+
+def predict_part(function: Any, part: Part) -> Any:
+    return function(part.X) if part.margins is None else function(part.X, part.margins)
+
+
+def roles_to_predict(
+    roles: ColumnRoles, columns: Sequence[str], vectors: Collection[str], estimator: Any
+) -> ColumnRoles:
+    """The features and margins among `columns`, of which `vectors` have several numbers a row.
+
+    Wrong columns are refused here, unless it takes a vector's width to tell.
+    """
+    if RESULT in columns:
+        raise ValueError(f"The frame has a column named {RESULT!r} already. Rename or drop it.")
+    schema = estimator.model_.schema
+    roles = roles.preferring(_fitted_columns(set(columns), vectors, schema.names), columns)
+    # The rows to predict need not have the label that the `Dataset` names.
+    present = {
+        role: name if (name := getattr(roles, role)) in columns else None
+        for role in ("label", "weight", "qid")
+    }
+    features = replace(roles, **present).feature_columns(columns)
+    if not set(features) & set(vectors):
+        check_columns(schema, type(estimator).__name__, tuple(features), len(features))
+    return replace(roles, label=None, weight=None, qid=None, features=tuple(features))
+
+
+def _fitted_columns(
+    columns: set[str], vectors: Collection[str], names: Sequence[str] | None
+) -> list[str] | None:
+    """The columns that gave the fit's features, if the frame shows which they are."""
+    if names is None:
+        return ["features"] if "features" in vectors else [*vectors] if len(vectors) == 1 else None
+
+    def column_of(name: str) -> str:
+        stem = name.rpartition("_")[0]
+        return stem if name not in columns and stem in vectors else name
+
+    return list(dict.fromkeys(map(column_of, names)))
