@@ -13,6 +13,7 @@ FEATURES = {
     "nonblocking_nccl": "NCCL's non-blocking mode, in which a stalled call can be aborted",
     "scatter_histograms": "a reduce-scatter of large histograms, which divides the split search",
     "cuda_graphs": "replaying a tree's launches as CUDA graphs",
+    "leaf_lookahead": "opening several likely leaves in one step of a tree with max_leaves",
 }
 
 _inherited: ContextVar[frozenset[str]] = ContextVar("gbdist_disabled", default=frozenset())

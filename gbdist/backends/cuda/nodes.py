@@ -3,7 +3,7 @@
 import numpy as np
 
 from gbdist.backends.cuda.launching import LaunchQueue
-from gbdist.backends.cuda.records import NODE_STATE, ROUTE, TREE_COUNTERS, Argument
+from gbdist.backends.cuda.records import NODE_STATE, RANKED_NODE, ROUTE, TREE_COUNTERS, Argument
 from gbdist.backends.protocol import GrownTree, TreeSpec
 from gbdist.backends.records import TREE_NODE
 from gbdist.gpu import DeviceArray, Stream
@@ -13,9 +13,9 @@ from gbdist.gpu import DeviceArray, Stream
 RESERVED_NODES = 1 << 18
 
 
-def _most_nodes(spec: TreeSpec, total_rows: int) -> int:
+def _most_nodes(spec: TreeSpec, total_rows: int, spare_leaves: int = 0) -> int:
     leaves = min(2 ** int(spec.rules["max_depth"].item()), total_rows)
-    return 2 * min(leaves, spec.schedule.max_leaves or leaves) - 1
+    return 2 * min(leaves, (spec.schedule.max_leaves or leaves) + spare_leaves) - 1
 
 
 class NodeStore:
@@ -23,8 +23,17 @@ class NodeStore:
         self, stream: Stream, queue: LaunchQueue, spec: TreeSpec, total_rows: int, tree: Argument
     ) -> None:
         self._stream, self._queue, self._tree = stream, queue, tree
-        self._limit = _most_nodes(spec, total_rows)
-        self._best_first = spec.schedule.max_leaves > 0
+        max_leaves, spare = spec.schedule.max_leaves, spec.schedule.spare_leaves
+        self._limit = _most_nodes(spec, total_rows, spare)
+        self._most_kept = _most_nodes(spec, total_rows)
+        self._best_first = max_leaves > 0
+        self.steps_taken = 0  # By the last tree, if it grew best first.
+        tree.update(
+            ranked=stream.device.empty(3 * max_leaves, RANKED_NODE),
+            pruned=stream.device.empty(self._most_kept if spare else 0, TREE_NODE),
+            max_leaves=max_leaves,
+            spare_leaves=spare,
+        )
         self._parts: list[DeviceArray] = []
         known = 1 + 4 * sum(spec.schedule.known_widths)
         self._resize(self._limit if self._best_first else max(RESERVED_NODES, known))
@@ -50,11 +59,16 @@ class NodeStore:
     def read(self) -> GrownTree:
         """Wait for the tree. Its counters and its nodes come in one copy."""
         self._queue.flush()
-        raw = self._stream.download(self._parts[0][: _bytes_for(self._at_most)])
-        n_nodes = raw[: TREE_COUNTERS.itemsize].view(TREE_COUNTERS)["n_nodes"][0]
-        nodes = raw[TREE_COUNTERS.itemsize :].view(TREE_NODE)[:n_nodes]
-        row_counts = nodes["local_rows"].astype(np.int64)
-        nodes["local_rows"] = 0  # What is left is the same on all ranks.
+        size = _bytes_for(min(self._at_most, self._most_kept))
+        if len(self._copied) != size:
+            self._copied = self._parts[0][:size]
+        raw = self._stream.download(self._copied)
+        counters = raw[: TREE_COUNTERS.itemsize].view(TREE_COUNTERS)[0]
+        self.steps_taken = int(counters["n_steps"])
+        nodes = raw[TREE_COUNTERS.itemsize :].view(TREE_NODE)[: counters["n_nodes"]]
+        local_rows = nodes["local_rows"]
+        row_counts = local_rows.astype(np.int64)
+        local_rows[:] = 0  # What is left is the same on all ranks.
         return GrownTree(nodes, row_counts)
 
     def _resize(self, capacity: int) -> None:
@@ -65,7 +79,7 @@ class NodeStore:
         stream.memset(both)  # `read` copies more nodes than a tree may have written.
         for new, old in zip(parts, self._parts, strict=False):
             stream.copy(new[: len(old)], old)
-        self._parts = parts
+        self._parts, self._copied = parts, both
         self._counters = both[: TREE_COUNTERS.itemsize].view(TREE_COUNTERS)
         self._tree.update(
             counters=self._counters,

@@ -24,6 +24,7 @@ TREE_COUNTERS = struct_dtype("cuda/train/tree.cuh", "TreeCounters")
 CRITERION = struct_dtype("cuda/train/tree.cuh", "Criterion")
 TASK = struct_dtype("cuda/train/tree.cuh", "Task")
 NODE_STATE = struct_dtype("cuda/train/tree.cuh", "NodeState")
+RANKED_NODE = struct_dtype("cuda/train/tree.cuh", "RankedNode")
 ROUTE = struct_dtype("cuda/train/tree.cuh", "Route")
 
 BIN_VALUES = struct_dtype("cuda/predict/predict.cu", "BinValues")

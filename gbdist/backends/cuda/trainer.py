@@ -113,8 +113,14 @@ class CudaTrainer:
         self._at_root = True
 
     def steps(self) -> Iterator[int]:
-        yield from self._schedule.known_widths
-        while self._schedule.open_ended and (width := self._live_tasks()):
+        schedule = self._schedule
+        yield from schedule.known_widths
+        if schedule.spare_leaves and not self._builder.layout.scattered:
+            # Trees are much alike, and with small histograms a step that turns out to have no task
+            # costs about what a read does. The bound keeps one lopsided tree from slowing the next.
+            n_known = len(schedule.known_widths)
+            yield from [schedule.max_width] * min(self._nodes.steps_taken - n_known, n_known)
+        while schedule.open_ended and (width := self._live_tasks()):
             yield width
 
     def build_histograms(self, width: int) -> None:
@@ -216,7 +222,6 @@ class CudaTrainer:
             lanes=self._builder.lanes,
             subtract=spec.schedule.subtract,
             max_width=width,
-            max_leaves=spec.schedule.max_leaves,
             n_slots=buffers.n_slots,
         )
 
@@ -270,10 +275,11 @@ class TreeStages:
             (buffers.n_ranks, buffers.gathered) if scattered else (self._warps(width), None)
         )
         self._launch("choose_splits", 2 * width, WARP, np.int32(count), splits)
-        max_leaves, max_width = schedule.max_leaves, schedule.max_width
-        name, threads = ("open_best", max_leaves) if max_leaves else ("open_all", 2 * width)
-        self._launch(name, 1, min(round_up(threads, WARP), BLOCK))
-        self._on_chunks("partition_rows", min(2 * width, max_width))
+        if schedule.max_leaves:
+            self._launch("open_best", 1, BLOCK if schedule.spare_leaves else WARP)
+        else:
+            self._launch("open_all", 1, min(round_up(2 * width, WARP), BLOCK))
+        self._on_chunks("partition_rows", min(2 * width, schedule.max_width))
 
     def finish(self, add_to_scores: bool) -> None:
         self.on_rows("finish_tree", np.int32(add_to_scores))

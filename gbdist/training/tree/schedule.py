@@ -22,16 +22,17 @@ def plan_schedule(
     params: TrainParams, bins: Bins, total_rows: int, group: Group, backend: Backend
 ) -> Schedule:
     """The schedule of every tree of a fit, which is the same on all ranks."""
-    may_scatter = backend.on_host or features.is_enabled("scatter_histograms")
-    offers = np.array([backend.histogram_budget, may_scatter], np.int64)
-    budget, may_scatter = group.allreduce(offers, "min").tolist()
+    names = "scatter_histograms", "leaf_lookahead"
+    switches = [backend.on_host or features.is_enabled(name) for name in names]
+    offers = np.array([backend.histogram_budget, *switches], np.int64)
+    budget, may_scatter, look_ahead = group.allreduce(offers, "min").tolist()
     histogram_bytes = len(bins.edges) * (32 if params.min_samples_leaf > 1 else 16)
     depth, max_leaves = params.max_depth, params.max_leaves
     if max_leaves is None or max_leaves >= min(2**depth, total_rows):
         schedule = _level_by_level(depth, total_rows, budget // histogram_bytes)
     else:
         affordable = max(budget, _BEST_FIRST_BYTES) // histogram_bytes
-        schedule = _best_first(max_leaves, affordable, look_ahead=backend.on_host)
+        schedule = _best_first(max_leaves, affordable, look_ahead=bool(look_ahead))
     return replace(schedule, may_scatter=bool(may_scatter))
 
 

@@ -14,16 +14,21 @@ GBDIST_INLINE bool keeps_histograms(const Tree& tree, i32 depth) {
   return tree.subtract && depth + 1 < tree.rules.max_depth;
 }
 
+GBDIST_INLINE Route route_of(const Tree& tree, const TreeNode& node) {
+  if (node.left < 0) return kLeaf;
+  const Split& split = node.split;
+  const Column& column = tree.columns[split.column];
+  return {node.left, split.column, column.categorical ? -1 : split.bin,
+          split.missing_left ? column.n_bins : -1};
+}
+
 // Returns whether the children need a task.
 GBDIST_INLINE bool open(const Tree& tree, i32 index, i32 left) {
-  // Only the garbage that an aborted all-reduce leaves could make this many nodes.
+  // Only the garbage that an aborted collective leaves could make this many nodes.
   if (left + 2 > tree.max_nodes) return false;
   const Criterion& criterion = *tree.criterion;
   open_node(tree.rules, criterion, tree.columns, tree.nodes, index, left);
-  const Split& split = tree.nodes[index].split;
-  const Column& column = tree.columns[split.column];
-  tree.routes[index] = {left, split.column, column.categorical ? -1 : split.bin,
-                        split.missing_left ? column.n_bins : -1};
+  tree.routes[index] = route_of(tree, tree.nodes[index]);
   tree.routes[left] = tree.routes[left + 1] = kLeaf;
   return may_split(tree.rules, criterion, tree.nodes[left]) ||
          may_split(tree.rules, criterion, tree.nodes[left + 1]);
@@ -60,28 +65,49 @@ GBDIST_INLINE bool is_ready(const Tree& tree, i32 node) {
   return tree.nodes[node].left < 0 && tree.nodes[node].split.column >= 0;
 }
 
-// Of two nodes that are ready or -1, the one to open first.
-GBDIST_INLINE i32 first_to_open(const Tree& tree, i32 a, i32 b) {
-  if (a < 0 || b < 0) return larger(a, b);
-  const double gain_a = tree.nodes[a].improvement, gain_b = tree.nodes[b].improvement;
-  return gain_a == gain_b ? smaller(a, b) : gain_a > gain_b ? a : b;
+GBDIST_INLINE BestFirst best_first_order(const Tree& tree, const TreeCounters& counters) {
+  return {{tree.ranked, counters.n_frontier},
+          tree.ranked + tree.max_leaves,
+          tree.ranked + 2ll * tree.max_leaves,
+          counters.n_kept,
+          tree.max_leaves,
+          tree.spare_leaves,
+          0};
 }
 
-GBDIST_INLINE i32 best_ready_node(const Tree& tree, i32 n_nodes) {
-  __shared__ i32 warp_best[kBlock / kWarp];
-  i32 best = -1;
-  for (i32 node = threadIdx.x; node < n_nodes; node += blockDim.x) {
-    if (is_ready(tree, node)) best = first_to_open(tree, best, node);
-  }
-  for (i32 step = 1; step < kWarp; step *= 2) {
-    best = first_to_open(tree, best, __shfl_xor_sync(kAllLanes, best, step));
-  }
-  if (lane() == 0) warp_best[warp()] = best;
+// For a whole block: lists in `waiting` the nodes to open next, and returns how many there are.
+GBDIST_INLINE i32 choose_best(const Tree& tree, TreeCounters* counters) {
+  __shared__ i32 count, n_frontier, n_kept;
   __syncthreads();
-  for (i32 other = 0; other < blockDim.x / kWarp; ++other) {
-    best = first_to_open(tree, best, warp_best[other]);
+  if (threadIdx.x == 0) {
+    BestFirst order = best_first_order(tree, *counters);
+    count = choose_nodes(&order, tree.nodes, counters->n_nodes, tree.max_width, tree.waiting);
+    n_frontier = order.frontier.size;
+    n_kept = order.n_kept;
   }
-  return best;
+  __syncthreads();
+  counters->n_frontier = n_frontier;
+  counters->n_kept = n_kept;
+  // As in `open`, only garbage makes too many nodes. It ends the tree.
+  return counters->n_nodes + 2 * count <= tree.max_nodes ? count : 0;
+}
+
+// For a whole block: drops the nodes that were opened in vain, and returns how many are left.
+GBDIST_INLINE i32 prune(const Tree& tree, const BestFirst& order) {
+  const i32 n_nodes = 2 * order.n_kept + 1;
+  for (i32 place = threadIdx.x; place < n_nodes; place += blockDim.x) {
+    tree.pruned[place] = kept_node(order, tree.nodes, place);
+  }
+  __syncthreads();
+  for (i32 turn = threadIdx.x; turn < order.n_kept; turn += blockDim.x) {
+    tree.pruned[order.kept[turn].place].left = 2 * turn + 1;
+  }
+  __syncthreads();
+  for (i32 place = threadIdx.x; place < n_nodes; place += blockDim.x) {
+    tree.nodes[place] = tree.pruned[place];
+    tree.routes[place] = route_of(tree, tree.pruned[place]);
+  }
+  return n_nodes;
 }
 
 // The node of this step at `index`, counting two for each task, or -1.
@@ -100,7 +126,7 @@ extern "C" __global__ void start_tree(TreeStorage storage) {
   const bool keeps = keeps_histograms(tree, 0);
   const i32 n_rows = tree.rows.n_rows, n_free = tree.n_slots - keeps;
   *tree.criterion = make_criterion(tree.rules, *tree.peaks, tree.form);
-  *tree.counters = {1, 1, 0, 0, n_free, {}};
+  *tree.counters = {1, 1, 0, 0, n_free, 0, 0, 0};
   tree.tasks[0] = {{0, -1}, {keeps ? n_free : -1, -1}, -1, 0, 0, n_rows, 0, 0};
   tree.task_rows[0] = tree.task_rows[1] = 0;
   tree.built[0] = tree.built[1] = tree.built[2] = 0;
@@ -141,30 +167,35 @@ extern "C" __global__ void __launch_bounds__(kBlock) open_all(TreeStorage storag
   if (threadIdx.x == 0) *tree.counters = counters;
 }
 
-// Opens the best nodes, one after another, until one needs a task or the tree has all its leaves.
-extern "C" __global__ void __launch_bounds__(kBlock) open_best(TreeStorage storage) {
+// Opens the best nodes, and those likeliest to follow them, until some need a task or the tree is
+// complete. See `BestFirst` in growth.h.
+extern "C" __global__ void __launch_bounds__(kBlock, 1) open_best(TreeStorage storage) {
   const Tree tree(storage);
   TreeCounters counters = *tree.counters;
   if (counters.n_tasks == 0) return;
-  const i32 node = step_node(tree, counters, threadIdx.x);
-  free_slots(tree, node >= 0 && !is_ready(tree, node) ? tree.node_states[node].slot : -1,
-             &counters);
-  const i32 max_nodes = smaller<i64>(2ll * tree.max_leaves - 1, tree.max_nodes);
-  i32 parent = -1;
-  while (parent < 0 && counters.n_nodes < max_nodes) {
-    const i32 best = best_ready_node(tree, counters.n_nodes);
-    if (best < 0) break;
-    const bool needs_task =
-        __syncthreads_or(threadIdx.x == 0 && open(tree, best, counters.n_nodes));
-    counters.n_nodes += 2;
-    if (needs_task && counters.n_nodes < max_nodes) {
-      parent = best;
-    } else {
-      free_slots(tree, threadIdx.x == 0 ? tree.node_states[best].slot : -1, &counters);
-    }
+  for (i32 first = 0; first < 2 * counters.n_tasks; first += blockDim.x) {
+    const i32 node = step_node(tree, counters, first + threadIdx.x);
+    const bool is_leaf = node >= 0 && !is_ready(tree, node);
+    free_slots(tree, is_leaf ? tree.node_states[node].slot : -1, &counters);
   }
-  counters.n_tasks = parent >= 0;
-  counters.n_chunks = 0;
-  make_tasks(tree, threadIdx.x == 0 ? parent : -1, 0, &counters);
+  ++counters.n_steps;
+  counters.n_tasks = counters.n_chunks = 0;
+  while (counters.n_tasks == 0) {
+    const i32 count = choose_best(tree, &counters);
+    const BestFirst order = best_first_order(tree, counters);
+    if (count == 0) {
+      if (tree.spare_leaves > 0) counters.n_nodes = prune(tree, order);
+      break;
+    }
+    for (i32 first = 0; first < count; first += blockDim.x) {
+      const i32 i = first + threadIdx.x, node = i < count ? tree.waiting[i] : -1;
+      const bool needs_task =
+          node >= 0 && open(tree, node, counters.n_nodes + 2 * i) && !is_last_turn(order);
+      free_slots(tree, node >= 0 && !needs_task ? tree.node_states[node].slot : -1, &counters);
+      const i32 index = block_offset(needs_task, &counters.n_tasks);
+      make_tasks(tree, needs_task ? node : -1, index, &counters);
+    }
+    counters.n_nodes += 2 * count;
+  }
   if (threadIdx.x == 0) *tree.counters = counters;
 }

@@ -53,7 +53,9 @@ struct TreeCounters {
   i32 n_chunks;
   i32 n_waiting;
   i32 n_free_slots;
-  i32 padding[3];
+  i32 n_steps;  // These three are of best-first growth. Steps with no task don't count.
+  i32 n_frontier;
+  i32 n_kept;
 };
 
 // A column in one tree's histograms, which leave out the others if the rows are dense.
@@ -108,8 +110,11 @@ struct TreeStorage {
   NodeState* node_states;
   Task* tasks;
   i32* task_rows;  // For each side of each task.
-  i32* waiting;    // A stack of opened nodes whose children have no task yet.
+  // A stack of opened nodes whose children have no task yet; with max_leaves, the nodes to open.
+  i32* waiting;
   i32* free_slots;
+  RankedNode* ranked;  // The three arrays of a `BestFirst`.
+  TreeNode* pruned;    // Room to renumber the nodes in, if some may be opened before their turn.
   // kRootSums, then the histograms summed from local rows. Each step leaves those at 0.
   i64* built;
   i64* received;      // The same of all ranks' rows and this rank's part, if they are scattered.
@@ -120,9 +125,11 @@ struct TreeStorage {
   i32 lanes;
   i32 subtract;
   i32 max_width;
-  i32 max_leaves;
   i32 max_nodes;
   i32 n_slots;
+  i32 max_leaves;
+  i32 spare_leaves;
+  i32 padding;
 };
 
 // Every kernel starts by making one of these. Only the inputs that it uses are loaded.

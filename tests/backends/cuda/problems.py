@@ -11,6 +11,7 @@ from gbdist.backends import open_backend
 from gbdist.backends.protocol import Batch, Bins, LossSpec, Schedule, TrainingRows, TreeSpec
 from gbdist.backends.records import COLUMN, LOSS, RUN, TREE_DRAWS, TREE_RULES, LossKind, record
 from gbdist.data.matrix import MatrixSize
+from gbdist.training.tree.schedule import _best_first
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,10 @@ def best_first(leaves, subtract=True, known=None):
     return Schedule(
         1, leaves * subtract, leaves, subtract, (1,) * (known or leaves - 1), bool(known)
     )
+
+
+def looking_ahead(leaves, affordable=10**6):
+    return _best_first(leaves, affordable, look_ahead=True)
 
 
 def _values(random, n_rows, n_columns, levels):

@@ -14,11 +14,11 @@ from gbdist.training.tree.exchange import find_global_splits
 from gbdist.training.tree.grower import TreeGrower
 from tests.backends.cuda.problems import (
     assert_same_trees,
-    best_first,
     cpu,
     cuda,
     depthwise,
     draws_for,
+    looking_ahead,
     make_trainer,
     problem,
     shard,
@@ -66,7 +66,7 @@ CASES = {
     "weights and counts": (2, {"weights": [1e-9, 1, 1e5], "min_samples_leaf": 4}, {}),
     "constraints": (3, {"monotone": {0: 1, 1: -1}, "groups": [1, 2, 3, 2, 0, 5]}, {}),
     "few tasks a step": (2, {"max_depth": 6, "schedule": depthwise(6, width=3)}, {}),
-    "no subtraction": (3, {"sparse": True, "schedule": best_first(7, subtract=False)}, {}),
+    "no subtraction": (3, {"sparse": True, "schedule": looking_ahead(9, affordable=8)}, {}),
 }
 
 
@@ -87,7 +87,7 @@ def test_scattered_trees_equal_the_cpus(emulator, any_saving, name):
     "scenario",
     [
         Scenario("multiclass", ("many_categories", "bytree", "intercept"), n_rows=400),
-        Scenario("quantiles", ("best_first", "weights"), n_rows=300),
+        Scenario("absolute", ("weights",), n_rows=300, depth=2),
         WIDE_RANGE[0],
         WIDE_RANGE[3],
     ],

@@ -15,6 +15,7 @@ from tests.backends.cuda.problems import (
     cuda,
     depthwise,
     grow_levels,
+    looking_ahead,
     make_trainer,
     problem,
     shard,
@@ -190,7 +191,9 @@ class Scrambler:
 
 
 @pytest.mark.parametrize("values", [(-(2**63), 2**63 - 1), (0, 2**30)], ids=["any", "plausible"])
-@pytest.mark.parametrize("schedule", [depthwise(6), depthwise(6, 2), best_first(30)], ids=range(3))
+@pytest.mark.parametrize(
+    "schedule", [depthwise(6), depthwise(6, 2), best_first(30), looking_ahead(9)], ids=range(4)
+)
 def test_garbage_in_the_histograms_cannot_derail_a_kernel(schedule, values):
     setup = problem(12, levels=9, max_depth=6, schedule=schedule, sparse=values[0] < 0)
     with cuda() as backend:
