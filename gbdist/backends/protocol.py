@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.data.matrix import Matrix, MatrixSize
+from gbdist.distributed.host.collectives import PackedReduction
 from gbdist.model.forest import Forest
 from gbdist.numerics import Floats, Integers, Words
 
@@ -235,11 +236,12 @@ class Trainer(Protocol):
     def build_histograms(self, width: int) -> None:
         """Sum the local rows of one sibling of each task."""
 
-    def histogram_bounds(self) -> Buffer | None:
-        """What `pack_histograms` needs summed over all ranks, if anything. Only if distributed."""
+    def pack_histograms(self, width: int) -> LocalHistograms | PackedReduction:
+        """What was built, in the form in which it travels. Only if distributed.
 
-    def pack_histograms(self, width: int, bounds: Buffer | None) -> LocalHistograms:
-        """What was built, in the form in which it travels. Only if distributed."""
+        The CPU gives a `PackedReduction`, which leaves each rank the sums of its own columns.
+        `find_splits` takes it back, and returns another, which keeps the best of all ranks' splits.
+        """
 
     def find_splits(self, width: int, sums: Buffer | None) -> Buffer | None:
         """Get the other siblings' histograms by subtraction, and search this rank's columns.

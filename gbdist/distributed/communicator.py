@@ -18,7 +18,7 @@ from gbdist.distributed.config import as_integer
 from gbdist.distributed.errors import DistributedError, describe_exception
 from gbdist.distributed.executor import Executor, Operation
 from gbdist.distributed.host.channel import Channel
-from gbdist.distributed.host.collectives import Collectives, PartialSums
+from gbdist.distributed.host.collectives import Collectives, PackedReduction
 from gbdist.distributed.host.subgroups import Subgroup, check_members
 from gbdist.distributed.state import INITIALIZATION
 from gbdist.distributed.timeouts import Deadline, Timeout, resolve_timeout
@@ -269,10 +269,9 @@ class Communicator:
     def _traffic(self) -> Traffic:
         return Traffic(self._state.sequence, self._collectives.bytes_sent + self._device_bytes)
 
-    def _reduce_scatter_packed(self, sums: PartialSums) -> None:
-        """A reduce-scatter of sums that the caller packs and adds up, as it knows their form."""
-        call = "reduce_scatter of packed sums"
-        run = partial(self._collectives.reduce_by_halving, call, sums)
+    def _reduce_packed(self, call: str, reduction: PackedReduction) -> None:
+        """A collective whose messages the caller packs and merges, as it knows their form."""
+        run = partial(self._collectives.reduce_packed, call, reduction)
         self._executor.call(Operation(call, run, inline=True))
 
     # Each _plan method checks its arguments on the caller's thread, and returns the operation

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from gbdist.distributed import Communicator
+from gbdist.distributed.host.collectives import PackedReduction
 from gbdist.gpu import DeviceArray
 
 if TYPE_CHECKING:
@@ -26,17 +27,18 @@ class Group:
             self.comm.allreduce(buffer, op)
         return buffer
 
-    def reduce_scatter(self, array: Any, out: DeviceArray | None = None) -> Any:
-        """This rank's part of the sum of all ranks' arrays, cut into equal parts.
+    def reduce_scatter(self, array: DeviceArray, out: DeviceArray) -> DeviceArray:
+        """This rank's part of the sum of all ranks' device arrays, cut into equal parts.
 
-        A device array needs `out`, since allocating behind a collective could deadlock.
+        It needs `out`, since allocating behind a collective could deadlock.
         """
-        if out is not None:
-            cast("NcclDeviceCommunicator", self.comm)._reduce_scatter_into(out, array)
-            return out
-        if self.comm is None or self.size == 1:
-            return array
-        return self.comm.reduce_scatter(array)
+        cast("NcclDeviceCommunicator", self.comm)._reduce_scatter_into(out, array)
+        return out
+
+    def reduce_packed(self, call: str, reduction: PackedReduction) -> None:
+        """Run a reduction on the host that packs and merges its own messages."""
+        if self.comm is not None and self.size > 1:
+            self.comm._reduce_packed(call, reduction)
 
     def allgather(self, array: Any) -> list[Any]:
         """Every rank's array, flattened if on the host. Types must agree; lengths need not."""

@@ -144,10 +144,7 @@ class ReferenceTrainer:
     def build_histograms(self, width):
         self.histograms = self.tree.histograms()
 
-    def histogram_bounds(self):
-        return None
-
-    def pack_histograms(self, width, bounds):
+    def pack_histograms(self, width):
         return LocalHistograms(self.histograms, scatter=False)
 
     @np.errstate(all="ignore")  # Candidates with an empty side are scored, then refused.

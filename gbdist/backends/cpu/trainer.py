@@ -11,17 +11,48 @@ from gbdist.backends.protocol import (
     Floats,
     GrownTree,
     Integers,
-    LocalHistograms,
     LossSpec,
     ObjectiveBuffers,
     TrainingRows,
     TreeSpec,
 )
-from gbdist.backends.records import PRECISION_TALLY, SPLIT, SUMS, TREE_NODE, WIDENING
+from gbdist.backends.records import PRECISION_TALLY, SPLIT, TREE_NODE, WIDENING
 from gbdist.numerics.extension import as_bytes, native
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator
+
+
+class PackedHistograms:
+    """The reduce-scatter of a step's histograms; see kernels/cpu/train/histogram/wire.h."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._outgoing = self.room = np.empty(0, np.uint8)
+
+    def start(self) -> None:
+        # Messages are far below this bound, and pages that they don't reach take no memory.
+        if (most := self._trainer.start_exchange()) > len(self.room):
+            self._outgoing, self.room = np.empty((2, 2 * most), np.uint8)
+
+    def pack(self, distance: int) -> NDArray[np.uint8]:
+        return self._outgoing[: self._trainer.pack(distance, self._outgoing)]
+
+    def merge(self, distance: int, message: NDArray[np.uint8]) -> None:
+        self._trainer.add_packed(distance, message)
+
+
+class BestSplits:
+    """The all-reduce that leaves every rank with the best of all ranks' splits for each node."""
+
+    def __init__(self, n_nodes: int) -> None:
+        self.splits, self.room = np.empty((2, n_nodes * SPLIT.itemsize), np.uint8)
+
+    def pack(self, distance: int) -> NDArray[np.uint8]:
+        return self.splits
+
+    def merge(self, distance: int, message: NDArray[np.uint8]) -> None:
+        native.keep_better_splits(self.splits, message)
 
 
 class CpuTrainer:
@@ -37,7 +68,6 @@ class CpuTrainer:
         comm: "Communicator | None",
     ) -> None:
         self._pool = pool
-        self._world_size = 1 if comm is None else comm.world_size
         self._scores = np.require(rows.scores, np.float64, ["C", "W"])
         if self._scores.shape[1] != len(rows.labels):
             self._scores = np.repeat(self._scores, len(rows.labels), axis=1)
@@ -46,7 +76,6 @@ class CpuTrainer:
         if loss.bounds is not None:
             self._peaks.view(np.float64)[:] = loss.bounds
         self._narrow = as_bytes(np.zeros(len(self._scores), WIDENING))
-        self._words = np.empty(0, np.int64)
         self._borrowed = labels, weights, runs, columns, groups = (
             np.ascontiguousarray(rows.labels),
             None if rows.weights is None else np.ascontiguousarray(rows.weights),
@@ -55,6 +84,7 @@ class CpuTrainer:
             np.ascontiguousarray(tree.groups),
         )
         plan = tree.schedule
+        place = (0, 1) if comm is None else (comm.rank, comm.world_size)
         self._native = native.Trainer(
             pool,
             data.storage,
@@ -71,8 +101,9 @@ class CpuTrainer:
                 plan.max_width, plan.slots, plan.max_leaves, plan.spare_leaves, plan.subtract
             ),
             rows.total_rows,
-            native.Ranks(tree.distributed, 0 if comm is None else comm.rank, self._world_size),
+            native.Ranks(tree.distributed, *place),
         )
+        self._packed = PackedHistograms(self._native)
 
     def supply_derivatives(self, gradients: Floats, hessians: Floats) -> None:
         self._derivatives = (
@@ -107,31 +138,22 @@ class CpuTrainer:
     def build_histograms(self, width: int) -> None:
         self._native.build_histograms()
 
-    def histogram_bounds(self) -> Integers:
-        bounds = np.empty(self._native.n_bounds(), SUMS).view(np.int64)
-        self._native.local_bounds(bounds)
-        return bounds
+    def pack_histograms(self, width: int) -> PackedHistograms:
+        self._packed.start()
+        return self._packed
 
-    def pack_histograms(self, width: int, bounds: Integers | None) -> LocalHistograms:
-        """In words as narrow as the bounds allow; see kernels/cpu/train/histogram/wire.h."""
-        size = self._world_size * self._native.plan_words(bounds)
-        if size > len(self._words):
-            self._words = np.empty(2 * size, np.int64)
-        self._native.pack(self._words)
-        return LocalHistograms(self._words[:size], scatter=True)
-
-    def find_splits(self, width: int, sums: Integers | None) -> NDArray[np.uint8] | None:
+    def find_splits(self, width: int, sums: PackedHistograms | None) -> BestSplits | None:
         if sums is None:
             return None  # With no other ranks, each histogram was searched as soon as it was built.
-        splits = np.empty(2 * width * SPLIT.itemsize, np.uint8)
-        self._native.search_owned(sums, splits)
-        return splits
+        best = BestSplits(2 * width)
+        self._native.search_owned(best.splits)
+        return best
 
-    def apply_splits(self, width: int, splits: NDArray[np.uint8] | None) -> None:
+    def apply_splits(self, width: int, splits: BestSplits | None) -> None:
         if splits is None:
             self._native.apply_own_splits()
         else:
-            self._native.apply_splits(splits)
+            self._native.apply_splits(splits.splits)
 
     def finish_tree(self, *, add_to_scores: bool) -> GrownTree:
         if add_to_scores:

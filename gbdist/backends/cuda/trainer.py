@@ -126,10 +126,7 @@ class CudaTrainer:
     def build_histograms(self, width: int) -> None:
         self._queue.add(self._stages.build, self._builder.source)
 
-    def histogram_bounds(self) -> None:
-        """Histograms travel in full width, so that the host knows their size without a wait."""
-
-    def pack_histograms(self, width: int, bounds: DeviceArray | None) -> LocalHistograms:
+    def pack_histograms(self, width: int) -> LocalHistograms:
         layout = self._builder.layout
         if layout.scattered:
             self._queue.add(self._stages.pack, width)

@@ -58,11 +58,13 @@ class Transport(Protocol):
         """
 
 
-class PartialSums(Protocol):
-    """A rank's terms of n parts, for recursive halving. Part p is to end on rank p.
+class PackedReduction(Protocol):
+    """A reduction whose messages may be of any form and size.
 
-    In the round of each of the `distances`, a rank sends its sums of the parts that it is
-    ``distance`` ahead of, modulo twice the distance, to the rank that far behind it.
+    In the round of each of the `distances`, a rank sends one to the rank that far behind it. For a
+    reduce-scatter by recursive halving, that is its sums of the parts whose owners are
+    ``distance`` behind it, modulo twice the distance. Where merging a term twice does no harm, as
+    in a maximum, sending all that it has gives an all-reduce.
     """
 
     room: np.ndarray  # Bytes that any message fits in.
@@ -70,12 +72,12 @@ class PartialSums(Protocol):
     def pack(self, distance: int) -> np.ndarray:
         """The bytes to send."""
 
-    def add(self, distance: int, message: np.ndarray) -> None:
-        """Add in what the rank ``distance`` ahead packed. Raise ValueError if it is malformed."""
+    def merge(self, distance: int, message: np.ndarray) -> None:
+        """Take in what the rank ``distance`` ahead packed. Raise ValueError if it is malformed."""
 
 
 class ArraySums:
-    """The `PartialSums` of arrays, which it reduces in place."""
+    """The `PackedReduction` that leaves the total of ``parts[rank]`` in that array."""
 
     def __init__(self, parts: list[np.ndarray], rank: int, op: str) -> None:
         self._behind = parts[rank::-1] + parts[:rank:-1]  # Those of rank, rank - 1, ...
@@ -87,7 +89,7 @@ class ArraySums:
         return np.concatenate([part.view(np.uint8) for part in parts])
 
     @np.errstate(all="ignore")
-    def add(self, distance: int, message: np.ndarray) -> None:
+    def merge(self, distance: int, message: np.ndarray) -> None:
         parts = self._behind[: -distance : 2 * distance]
         if len(message) != sum(part.nbytes for part in parts):
             raise ValueError("a frame's parts do not fill it")
@@ -171,7 +173,7 @@ class Collectives:
             return
         parts = _cut(flat, split_points(flat.size, self._size))
         if self._halves(parts):
-            self.reduce_by_halving(call, ArraySums(parts, self._rank, op), deadline)
+            self.reduce_packed(call, ArraySums(parts, self._rank, op), deadline)
             totals = self._exchange(call, as_bytes(parts[self._rank]), deadline)
             as_bytes(flat)[:] = b"".join(totals)
         else:
@@ -186,7 +188,7 @@ class Collectives:
         parts = _cut(flat, bounds)
         if self._halves(parts):
             parts = _cut(flat.copy(), bounds)
-            self.reduce_by_halving(call, ArraySums(parts, self._rank, op), deadline)
+            self.reduce_packed(call, ArraySums(parts, self._rank, op), deadline)
             return parts[self._rank].copy()
         result = np.empty_like(parts[self._rank])
         # Partial results alternate between two spares: one is sent while the other fills.
@@ -198,21 +200,19 @@ class Collectives:
         self._ring_reduce(call, parts, totals, op, deadline)
         return result
 
-    def reduce_by_halving(self, call: str, sums: PartialSums, deadline: Deadline) -> None:
-        """A reduce-scatter whose messages may be of any form and size."""
-
+    def reduce_packed(self, call: str, reduction: PackedReduction, deadline: Deadline) -> None:
         def read(source: int) -> Iterator[memoryview]:
+            nonlocal message
             yield self._header
-            message = sums.room[: self._check_header(call, source, 0, len(sums.room))]
+            message = room[: self._check_header(call, source, 0, len(room))]
             yield message.data
-            received.append(message)
 
-        received: list[np.ndarray] = []
-        for distance, (target, source, _) in zip(distances(self._size), self._rounds, strict=True):
-            self._send(call, target, sums.pack(distance).data, source, read(source), deadline)
+        message = room = reduction.room
+        for turn, (target, source, _) in enumerate(self._rounds):
+            self._send(call, target, reduction.pack(1 << turn).data, source, read(source), deadline)
             # Not sooner: the target must not wait for the rest of our message meanwhile.
             try:
-                sums.add(distance, received.pop())
+                reduction.merge(1 << turn, message)
             except ValueError as error:
                 raise _malformed(self._transport.name(source), source, error) from None
 

@@ -1,6 +1,6 @@
 """The collectives of one step: from each rank's histograms to splits on which all ranks agree."""
 
-from gbdist.backends.protocol import Buffer, Trainer
+from gbdist.backends.protocol import Buffer, LocalHistograms, Trainer
 from gbdist.training.group import Group
 
 
@@ -10,11 +10,15 @@ def find_global_splits(trainer: Trainer, group: Group, width: int) -> Buffer | N
     An all-reduce is one collective, so it has the least latency. A reduce-scatter sends half the
     bytes and divides the search among the ranks, but their results must then be gathered.
     """
-    bounds = trainer.histogram_bounds()
-    if bounds is not None:
-        group.allreduce(bounds)
-    local = trainer.pack_histograms(width, bounds)
+    local = trainer.pack_histograms(width)
+    if not isinstance(local, LocalHistograms):
+        group.reduce_packed("reduce_scatter of histograms", local)
+        best = trainer.find_splits(width, local)
+        assert best is not None
+        group.reduce_packed("allreduce of splits", best)
+        return best
     if local.scatter:
+        assert local.part is not None
         splits = trainer.find_splits(width, group.reduce_scatter(local.sums, local.part))
         assert splits is not None
         return group.concatenate(splits, local.all_splits)

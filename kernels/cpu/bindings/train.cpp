@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "cpu/bindings/bindings.h"
 #include "cpu/train/lambdarank.h"
@@ -57,9 +58,8 @@ void bind_tree_loop(nb::class_<Trainer>& t) {
   t.def("n_tasks", [](const Trainer& self) { return self.tree.tasks.size(); });
   define(t, "build_histograms", [](Trainer& self) { self.step.build(); });
   define(t, "apply_own_splits", &Trainer::apply_own_splits);
-  define(t, "apply_splits", [](Trainer& self, Input<u8> splits) {
-    self.apply_splits(records<Split>(splits), splits.size() / sizeof(Split));
-  });
+  define(t, "apply_splits",
+         [](Trainer& self, Input<u8> splits) { self.apply_splits(records<Split>(splits)); });
   t.def("n_nodes", [](const Trainer& self) { return self.tree.nodes.size(); });
   t.def("read_tree", [](const Trainer& self, Output<u8> nodes, Output<i64> counts) {
     std::copy(self.tree.nodes.begin(), self.tree.nodes.end(), as<TreeNode>(nodes));
@@ -67,22 +67,29 @@ void bind_tree_loop(nb::class_<Trainer>& t) {
   });
 }
 
-// The root's sums travel in front of the bounds.
 void bind_exchange(nb::class_<Trainer>& t) {
-  t.def("n_bounds", [](const Trainer& self) { return 1 + self.step.n_bounds(); });
-  define(t, "local_bounds", [](Trainer& self, Output<i64> bounds) {
-    *as<Sums>(bounds) = self.local_root;
-    self.step.local_bounds(as<Sums>(bounds) + 1);
+  t.def("start_exchange", [](Trainer& self) {
+    return self.step.exchange().start_step(self.tree.tasks.size(), self.local_root);
   });
-  t.def("plan_words", [](Trainer& self, Input<i64> bounds) {
-    if (self.tree.nodes.size() == 1) self.tree.set_root(*as<const Sums>(bounds));
-    return self.step.plan_words(as<const Sums>(bounds) + 1);
+  define(t, "pack", [](Trainer& self, i32 distance, Output<u8> message) {
+    return self.step.exchange().pack(distance, message.data());
   });
-  define(t, "pack", [](Trainer& self, Output<i64> words) { self.step.pack(words.data()); });
-  define(t, "search_owned", [](Trainer& self, Input<i64> words, Output<u8> splits) {
-    self.step.search_owned(words.data());
+  define(t, "add_packed", [](Trainer& self, i32 distance, Input<u8> message) {
+    self.step.exchange().add(distance, message.data(), message.size());
+  });
+  define(t, "search_owned", [](Trainer& self, Output<u8> splits) {
+    if (self.tree.nodes.size() == 1) self.tree.set_root(self.step.exchange().root());
+    self.step.search_owned();
     self.step.best_splits(as<Split>(splits));
   });
+}
+
+void keep_better_splits(Output<u8> splits, Input<u8> others) {
+  if (others.size() != splits.size()) throw std::invalid_argument("malformed splits");
+  for (std::size_t i = 0; i < splits.size() / sizeof(Split); ++i) {
+    const Split& other = records<Split>(others)[i];
+    if (is_better(other, as<Split>(splits)[i])) as<Split>(splits)[i] = other;
+  }
 }
 
 void bind_leaves(nb::class_<Trainer>& t) {
@@ -116,6 +123,7 @@ void bind_training(nb::module_& module) {
   bind_exchange(trainer);
   bind_leaves(trainer);
 
+  module.def("keep_better_splits", keep_better_splits);
   module.def(
       "rank_queries",
       [](ThreadPool& pool, Input<i64> starts, Input<i64> members, Input<double> gains,

@@ -65,14 +65,9 @@ void Trainer::start_tree(i32 output, const TreeDraws& draws, const i32* columns,
   step.start_tree({pairs, weighted, lanes_of(setup_.rules)}, columns, n_columns);
 }
 
-void Trainer::apply_splits(const Split* splits, i64 n_splits) {
-  const i64 size = 2 * tree.tasks.size();
-  for (i64 i = 0; i < size; ++i) {
-    const Split* best = splits + i;
-    for (i64 other = i + size; other < n_splits; other += size) {
-      if (is_better(splits[other], *best)) best = splits + other;
-    }
-    tree.set_best_split(tree.tasks[i / 2], i % 2, *best);
+void Trainer::apply_splits(const Split* splits) {
+  for (std::size_t i = 0; i < 2 * tree.tasks.size(); ++i) {
+    tree.set_best_split(tree.tasks[i / 2], i % 2, splits[i]);
   }
   tree.tasks.clear();
   partition_rows();
@@ -81,7 +76,7 @@ void Trainer::apply_splits(const Split* splits, i64 n_splits) {
 void Trainer::apply_own_splits() {
   own_splits_.resize(2 * tree.tasks.size());
   step.best_splits(own_splits_.data());
-  apply_splits(own_splits_.data(), own_splits_.size());
+  apply_splits(own_splits_.data());
 }
 
 // Nodes whose children can't split make no task, so it goes on until there is one or none is left.

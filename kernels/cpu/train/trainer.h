@@ -30,8 +30,8 @@ class Trainer {
   void start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns);
 
   // Gives each node its best split, opens the next nodes and divides their rows. `splits` holds
-  // every rank's TreeStep::best_splits in turn.
-  void apply_splits(const Split* splits, i64 n_splits);
+  // the best of all ranks' TreeStep::best_splits.
+  void apply_splits(const Split* splits);
   void apply_own_splits();
 
   // Arrays are indexed by node.

@@ -193,7 +193,7 @@ def grow_levels(trainer, setup, index=0, comm=None, output=0, **sampling):
         if comm is None:
             splits = trainer.find_splits(width, None)
         else:
-            sums = trainer.pack_histograms(width, None).sums
+            sums = trainer.pack_histograms(width).sums
             comm.allreduce(sums)  # Unlike a Group, even with one rank.
             splits = trainer.find_splits(width, sums)
         trainer.apply_splits(width, splits)

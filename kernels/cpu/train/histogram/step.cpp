@@ -22,7 +22,9 @@ TreeStep::TreeStep(ThreadPool& pool, const BinnedMatrix& matrix, const RowPartit
       partition_(partition),
       tree_(tree),
       ranks_(ranks),
-      threads_(pool.size()) {}
+      threads_(pool.size()),
+      exchange_(pool, matrix, ranks,
+                [this](i64 task, const Segment& segment) { return bins_of(task, segment); }) {}
 
 void TreeStep::start_tree(const RowValues& values, const i32* columns, i32 n_columns) {
   values_ = values;
@@ -41,14 +43,7 @@ void TreeStep::start_tree(const RowValues& values, const i32* columns, i32 n_col
     ++blocks_.back().n_columns;
     listed_bins_ += matrix_.length(columns[i]);
   }
-  if (alone()) return;
-  segments_ = cut_segments(matrix_, columns_, ranks_.world_size);
-  segment_blocks_.clear();
-  i32 block = 0;
-  for (const Segment& segment : segments_) {
-    block += segment.first_listed == blocks_[block].first_listed + blocks_[block].n_columns;
-    segment_blocks_.push_back(block);
-  }
+  if (!alone()) exchange_.share_columns(columns_, values_.lanes);
 }
 
 i64 TreeStep::block_size(i32 block) const {
@@ -155,65 +150,20 @@ void TreeStep::build() {
   merge_partials();
 }
 
-// Calls body(its place in the bounds, codec, its PartialHistogram, the segment, thread).
-template <typename Body>
-void TreeStep::for_segments(bool owned_only, Body body) {
-  const i64 n_segments = segments_.size();
-  pool_.for_ranges(n_bounds(), 32, [&](i64 begin, i64 end, int thread) {
-    for (i64 at = begin; at < end; ++at) {
-      const Segment& segment = segments_[at % n_segments];
-      if (owned_only && segment.owner != ranks_.rank) continue;
-      const PartialHistogram& partial =
-          partials_[at / n_segments * blocks_.size() + segment_blocks_[at % n_segments]];
-      body(at, SegmentCodec(matrix_, columns_.data(), segment, values_.lanes), partial, segment,
-           thread);
-    }
-  });
+i64* TreeStep::bins_of(i64 task, const Segment& segment) const {
+  const i64 first = matrix_.offset(columns_[segment.first_listed]) - origin(segment.block);
+  const PartialHistogram& partial = partials_[task * blocks_.size() + segment.block];
+  return &partial_bins_[partial.bins_at + first * values_.lanes];
 }
 
-void TreeStep::local_bounds(Sums* bounds) {
-  for_segments(false, [&](i64 at, const SegmentCodec& codec, const PartialHistogram& partial,
-                          const Segment&, int) {
-    bounds[at] = codec.local_bound(&partial_bins_[partial.bins_at], origin(partial.block));
-  });
-}
-
-i64 TreeStep::plan_words(const Sums* bounds) {
-  bounds_.assign(bounds, bounds + n_bounds());
-  word_starts_.clear();
-  owner_words_.assign(ranks_.world_size, 0);
-  for (i64 at = 0; at < n_bounds(); ++at) {
-    const Segment& segment = segments_[at % segments_.size()];
-    word_starts_.push_back(owner_words_[segment.owner]);
-    owner_words_[segment.owner] +=
-        SegmentCodec(matrix_, columns_.data(), segment, values_.lanes).words(bounds[at]);
-  }
-  return share_words_ = *std::max_element(owner_words_.begin(), owner_words_.end());
-}
-
-void TreeStep::pack(i64* words) {
-  for (i32 owner = 0; owner < ranks_.world_size; ++owner) {
-    i64* share = words + owner * share_words_;
-    std::fill(share + owner_words_[owner], share + share_words_, 0);
-  }
-  for_segments(false, [&](i64 at, const SegmentCodec& codec, const PartialHistogram& partial,
-                          const Segment& segment, int) {
-    codec.pack(bounds_[at], &partial_bins_[partial.bins_at], origin(partial.block),
-               words + segment.owner * share_words_ + word_starts_[at]);
-  });
-}
-
-void TreeStep::search_owned(const i64* words) {
-  for_segments(true, [&](i64 at, const SegmentCodec& codec, const PartialHistogram& partial,
-                         const Segment& segment, int thread) {
-    ThreadState& state = threads_[thread];
+void TreeStep::search_owned() {
+  const std::vector<Segment>& owned = exchange_.owned();
+  pool_.for_each(tree_.tasks.size() * owned.size(), [&](i64 item, int thread) {
+    const i64 task = item / owned.size();
+    const Segment& segment = owned[item % owned.size()];
     const i32* columns = &columns_[segment.first_listed];
-    const i64 start = matrix_.offset(columns[0]);
-    const i64 end = matrix_.offset(columns[segment.n_columns - 1] + 1);
-    i64* bins = state.bins.reserve((end - start) * values_.lanes);
-    codec.unpack(bounds_[at], words + word_starts_[at], bins, start);
-    state.finder.search(partial.task, columns, segment.n_columns, segment.first_listed, bins,
-                        start);
+    threads_[thread].finder.search(task, columns, segment.n_columns, segment.first_listed,
+                                   bins_of(task, segment), matrix_.offset(columns[0]));
   });
 }
 

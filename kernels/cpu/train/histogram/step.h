@@ -24,13 +24,9 @@ class TreeStep {
   // Sums the local rows. With no other ranks, it also searches.
   void build();
 
-  // With other ranks, these follow in order; see wire.h. `bounds` has an entry for each task and
-  // segment.
-  i64 n_bounds() const { return tree_.tasks.size() * segments_.size(); }
-  void local_bounds(Sums* bounds);
-  i64 plan_words(const Sums* bounds);  // Returns the words for each rank.
-  void pack(i64* words);
-  void search_owned(const i64* words);
+  // With other ranks, `exchange` then sums the bins over all of them, and this searches our share.
+  HistogramExchange& exchange() { return exchange_; }
+  void search_owned();
 
   // Two splits for each task: the best that this rank found.
   void best_splits(Split* splits) const;
@@ -62,8 +58,7 @@ class TreeStep {
   i64 cost(i32 task) const;
   void sum_item(const WorkItem& item, ThreadState& state);
   void merge_partials();
-  template <typename Body>
-  void for_segments(bool owned_only, Body body);
+  i64* bins_of(i64 task, const Segment& segment) const;
 
   bool alone() const { return !ranks_.distributed; }
   i64 origin(i32 block) const { return matrix_.offset(blocks_[block].block->first_column); }
@@ -87,12 +82,7 @@ class TreeStep {
   i64 partial_bins_used_;
   Buffer<i64> partial_bins_;
 
-  std::vector<Segment> segments_;
-  std::vector<i32> segment_blocks_;
-  std::vector<Sums> bounds_;
-  std::vector<i64> word_starts_;  // Within the owner's share.
-  std::vector<i64> owner_words_;
-  i64 share_words_;
+  HistogramExchange exchange_;
 };
 
 }  // namespace gbdist

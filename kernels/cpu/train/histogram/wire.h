@@ -1,12 +1,17 @@
 // Histograms as CPU ranks exchange them. Each rank owns a share of the tree's columns: it receives
 // their sums by a reduce-scatter, searches them, and alone keeps their histograms.
 //
-// Columns travel in segments. For each segment and task, the ranks first all-reduce their largest
-// bin, which gives an upper bound on every global sum. A bin's gradient, hessian and count then
-// share a 64-bit word wherever that bound proves that none can overflow into the next. So adding
-// the words adds each of them exactly.
+// The reduce-scatter is by recursive halving: see `PackedReduction` in
+// gbdist/distributed/host/collectives.py. A rank packs only what it sends, and adds what it gets to
+// its own bins. Messages describe themselves, so the ranks need not agree on a width beforehand.
+//
+// A message has the root's sums for each owner that it serves, then a record for each task and
+// segment, then 8 bytes of padding. A record is its size (u32) and groups of up to 64 bins. A group
+// is the bytes that each lane needs (4 bits a lane), and unless all are 0, a bit for each bin that
+// is not empty, and the lanes of those bins. Numbers are little-endian, and may be unaligned.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "cpu/binning/bin.h"
@@ -21,32 +26,56 @@ struct Ranks {
 // Consecutive entries of the tree's list of columns, all in one block and with one owner.
 struct Segment {
   i32 first_listed, n_columns;
-  i64 n_bins;
+  i32 block;  // Counting only the blocks with a listed column.
   i32 owner;
+  i64 most_bytes;  // Of its record.
 };
 
-std::vector<Segment> cut_segments(const BinnedMatrix& matrix, const std::vector<i32>& columns,
-                                  i32 world_size);
-
-// Reads and writes one segment of one task. Column c's bins start at (offset(c) - origin) * lanes.
-class SegmentCodec {
+class HistogramExchange {
  public:
-  SegmentCodec(const BinnedMatrix& matrix, const i32* columns, const Segment& segment, i32 lanes)
-      : matrix_(matrix), columns_(columns), segment_(segment), lanes_(lanes) {}
+  // Gives the bins of a segment's first column in a task. The others follow as in a histogram.
+  using BinsOf = std::function<i64*(i64 task, const Segment& segment)>;
 
-  Sums local_bound(const i64* bins, i64 origin) const;
-  i64 words(const Sums& bound) const;
-  void pack(const Sums& bound, const i64* bins, i64 origin, i64* words) const;
-  void unpack(const Sums& bound, const i64* words, i64* bins, i64 origin) const;
+  HistogramExchange(ThreadPool& pool, const BinnedMatrix& matrix, const Ranks& ranks,
+                    BinsOf bins_of)
+      : pool_(pool), matrix_(matrix), ranks_(ranks), bins_of_(std::move(bins_of)) {}
+
+  // Divides the columns among the ranks. The list is borrowed.
+  void share_columns(const std::vector<i32>& columns, i32 lanes);
+  const std::vector<Segment>& owned() const { return owned_; }
+
+  // Returns the most bytes that any message of the step can take.
+  i64 start_step(i64 n_tasks, const Sums& local_root);
+
+  // One round. `pack` returns the message's size; `add` throws if the message is malformed.
+  i64 pack(i32 distance, u8* message);
+  void add(i32 distance, const u8* message, i64 size);
+
+  // After the last round, the sums over all ranks.
+  const Sums& root() const { return roots_[ranks_.rank]; }
 
  private:
+  void choose_owners(i32 first_behind, i32 end_behind, i32 stride);
   template <typename Visit>
-  void for_columns(i64 origin, Visit visit) const;
+  void for_groups(const Segment& segment, Visit visit) const;
+  u8* pack_record(i64 record, u8* to) const;
+  void add_record(i64 record, const u8* from, const u8* end) const;
 
+  ThreadPool& pool_;
   const BinnedMatrix& matrix_;
-  const i32* columns_;
-  const Segment& segment_;
-  i32 lanes_;
+  Ranks ranks_;
+  BinsOf bins_of_;
+
+  const i32* columns_ = nullptr;
+  i32 lanes_ = 0;
+  std::vector<Segment> segments_, owned_;
+  i64 n_tasks_ = 0;
+  std::vector<Sums> roots_;  // Each owner's share of the root's sums travels with its bins.
+
+  // Of the present message.
+  std::vector<i32> owners_;
+  std::vector<const Segment*> chosen_;
+  std::vector<i64> starts_, ends_;
 };
 
 }  // namespace gbdist
