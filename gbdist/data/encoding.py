@@ -11,6 +11,7 @@ from gbdist._warnings import warn
 from gbdist.data import scratch
 from gbdist.data.checks.unseen import check_unseen
 from gbdist.data.columns import FLOATS, CategoricalColumn
+from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import assemble, value_type
 from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.data.schema import Schema, abridge
@@ -29,12 +30,16 @@ def to_matrix(X: Any, schema: Schema, owner: str) -> Matrix:
     ):
         return X
     table = read_table(X, schema.categories, partial(check_columns, schema, owner))
-    if table.names is None and schema.names is not None:
-        warn(f"X does not have valid feature names, but {owner} was fitted with feature names")
-    elif table.names is not None and schema.names is None:
-        warn(f"X has feature names, but {owner} was fitted without feature names")
+    warn_of_names(table.names, schema, owner)
     check_unseen(table.categories, schema)
     return encode([table], schema)
+
+
+def warn_of_names(names: tuple[str, ...] | None, schema: Schema, owner: str) -> None:
+    if names is None and schema.names is not None:
+        warn(f"X does not have valid feature names, but {owner} was fitted with feature names")
+    elif names is not None and schema.names is None:
+        warn(f"X has feature names, but {owner} was fitted without feature names")
 
 
 def check_columns(
@@ -91,7 +96,7 @@ def _encode_on_device(tables: Sequence[Table], schema: Schema) -> DeviceMatrix:
         raise ValueError("Some parts of X are in GPU memory and some are not. Move them all.")
     if len(tables) == 1 and not tables[0].categories:
         return matrices[0]
-    dtype = _value_type(tables, schema)
+    dtype = matrix_type(tables, schema)
     codes = [
         {j: column.recode(schema.codes[j], dtype) for j, column in table.categories.items()}
         for table in tables
@@ -99,13 +104,15 @@ def _encode_on_device(tables: Sequence[Table], schema: Schema) -> DeviceMatrix:
     return assemble(list(zip(matrices, codes, strict=True)), dtype)
 
 
-def _value_type(tables: Sequence[Table], schema: Schema) -> np.dtype:
+def matrix_type(tables: Sequence[Table], schema: Schema) -> np.dtype:
     types = {np.dtype(np.float32)}
     for table in tables:
         if isinstance(table.data, dict):
             types.update(column.dtype for column in table.data.values())
         elif isinstance(table.data, DeviceMatrix):
             types.add(value_type(table.data.array))
+        elif isinstance(table.data, DeferredColumns):
+            types.add(table.data.source.dtype)
         else:
             types.add(table.data.dtype)
     if any(len(levels) > 2**24 for levels in schema.categories.values()):
@@ -123,7 +130,7 @@ def _encode_dense(tables: Sequence[Table], schema: Schema) -> np.ndarray:
     allocate = (
         scratch.empty if tables and all(scratch.is_scratch(t.data) for t in tables) else np.empty
     )
-    matrix = allocate(shape, _value_type(tables, schema), "C" if by_rows else "F")
+    matrix = allocate(shape, matrix_type(tables, schema), "C" if by_rows else "F")
     start = 0
     for table in tables:
         block = matrix[start : start + table.n_rows]
@@ -147,7 +154,7 @@ def _encode_sparse(table: Table, schema: Schema) -> csr_array:
         return table.data
     cells = table.data.tocoo()
     is_numeric = ~np.isin(cells.col, list(table.categories))
-    dtype = _value_type([table], schema)
+    dtype = matrix_type([table], schema)
     pieces = [(cells.data[is_numeric], cells.row[is_numeric], cells.col[is_numeric])]
     pieces += [_stored_codes(c, index, schema, dtype) for index, c in table.categories.items()]
     values, rows, columns = map(np.concatenate, zip(*pieces, strict=True))

@@ -21,6 +21,7 @@ from gbdist.data.schema import column_label
 
 # A loop in Python over this many rows or levels is faster than a call to the frame's library.
 _FEW = 256
+_EXACT_DIGITS = 15  # Decimals of this precision are all distinct as float64.
 
 
 class Frame:
@@ -44,10 +45,12 @@ def open_frame(X: Any) -> Frame | None:
         return _PandasFrame(X)
     if isinstance(X, list | tuple | np.ndarray):
         return None
+    if (pyarrow := sys.modules.get("pyarrow")) and isinstance(
+        X, pyarrow.Table | pyarrow.RecordBatch
+    ):
+        return _ArrowFrame(X)
     import narwhals
 
-    if type(X).__name__ == "RecordBatch":
-        X = sys.modules["pyarrow"].Table.from_batches([X])
     frame = narwhals.from_native(X, pass_through=True)
     if isinstance(frame, narwhals.LazyFrame):
         raise TypeError(f"X is a lazy {type(X).__name__}. Collect it first.")
@@ -75,7 +78,7 @@ def _is_pandas(value: Any, kind: str) -> bool:
     return pandas is not None and isinstance(value, getattr(pandas, kind))
 
 
-def _check_names(names: list[Any]) -> tuple[str, ...] | None:
+def check_names(names: list[Any]) -> tuple[str, ...] | None:
     """Like scikit-learn, keep names only if they are text."""
     is_text = [isinstance(name, str) for name in names]
     if not any(is_text):
@@ -94,7 +97,7 @@ def _check_names(names: list[Any]) -> tuple[str, ...] | None:
 class _PandasFrame(Frame):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
-        self.names = _check_names(frame.columns.tolist())
+        self.names = check_names(frame.columns.tolist())
         self.shape = frame.shape
 
     def as_matrix(self) -> np.ndarray | csr_array | None:
@@ -128,10 +131,7 @@ def _read_pandas(series: Any, label: str) -> Column:
             items = items.map(str)
         return from_codes(codes, [to_level(item, label) for item in items.tolist()], declared=True)
     if isinstance(dtype, pandas.ArrowDtype):
-        import narwhals
-
-        chunks = series.array.__arrow_array__()
-        return _read_narwhals(narwhals.from_native(chunks, series_only=True), label)
+        return _read_arrow(series.array.__arrow_array__(), label)
     if isinstance(dtype, pandas.PeriodDtype):
         return series.dt.start_time.to_numpy()
     if isinstance(dtype, pandas.DatetimeTZDtype):
@@ -151,10 +151,39 @@ def _renumber(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(codes < 0, -1, np.searchsorted(used, codes)).astype(np.int32), used
 
 
+class _ArrowFrame(Frame):
+    """A streamed fit reads many batches, and narwhals would cost more than their values do."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+        self.names = check_names(table.schema.names)
+        self.shape = table.shape
+
+    def columns(self, expect_categories: bool) -> Iterator[Column]:
+        for index, values in enumerate(self._table.columns):
+            yield _read_arrow(values, column_label(self.names, index))
+
+
+def _read_arrow(values: Any, label: str) -> Column:
+    pyarrow, kind = sys.modules["pyarrow"], values.type
+    types = pyarrow.types
+    if types.is_floating(kind) or (types.is_integer(kind) and not values.null_count):
+        return values.to_numpy(zero_copy_only=False)
+    if types.is_decimal(kind) and kind.precision <= _EXACT_DIGITS:
+        # Through text, since Arrow's own cast does not always give the nearest float.
+        return values.cast("string").cast("float64").to_numpy(zero_copy_only=False)
+    if types.is_string_view(kind):
+        values = values.cast("large_string")
+    import narwhals
+
+    chunks = pyarrow.chunked_array([values]) if isinstance(values, pyarrow.Array) else values
+    return _read_narwhals(narwhals.from_native(chunks, series_only=True), label)
+
+
 class _NarwhalsFrame(Frame):
     def __init__(self, frame: Any) -> None:
         self._frame = frame
-        self.names = _check_names(frame.columns)
+        self.names = check_names(frame.columns)
         self.shape = frame.shape
 
     def columns(self, expect_categories: bool) -> Iterator[Column]:
@@ -194,9 +223,11 @@ def _read_narwhals(series: Any, label: str) -> Column:
 
 
 def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> CategoricalColumn:
-    if declared and any(len(each.dictionary) > max(len(chunks), _FEW) for each in chunks.chunks):
+    is_sparse = declared and any(len(c.dictionary) > max(len(chunks), _FEW) for c in chunks.chunks)
+    if is_sparse and len(chunks) <= _FEW:
         codes, items = factorize_objects([cell.as_py() for cell in chunks])
     else:
+        chunks = chunks.cast(chunks.type.value_type) if is_sparse else chunks
         coded = chunks.dictionary_encode().combine_chunks()
         codes = coded.indices.cast("int32").fill_null(-1).to_numpy()
         items = coded.dictionary.to_pylist()

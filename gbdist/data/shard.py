@@ -1,14 +1,16 @@
 """The rows that one rank holds, as the user gave them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from gbdist.data.checks.alignment import IndexMismatch, compare_indexes
 from gbdist.data.columns import Rows
+from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import is_on_device, wait_until_written
-from gbdist.data.table import CategoricalFeatures, read_table
+from gbdist.data.sources.kinds import refuse_source
+from gbdist.data.table import CategoricalFeatures, Table, read_table
 from gbdist.data.vectors import read_margins, read_vector
 
 # The fields of a `Part` that hold rows, and the user's names for them.
@@ -37,8 +39,11 @@ class Part:
 
     def read(self, categorical: CategoricalFeatures) -> "Part":
         """The same rows as a `Table` and NumPy arrays. Their values are checked later."""
+        refuse_source(self.X)
         if self.y is None:
             raise ValueError("fit requires y to be passed, but the target y is None.")
+        if isinstance(self.X, Table) and isinstance(self.X.data, DeferredColumns):
+            return self
         if is_on_device(self.X):
             wait_until_written(self.X)
         table = read_table(self.X, categorical)
@@ -59,6 +64,10 @@ class Part:
         fields = {name: getattr(self, name) for name in ARGUMENT_NAMES}
         return replace(self, **{name: v[rows] for name, v in fields.items() if v is not None})
 
+    def share(self, rank: int, size: int) -> "Part":
+        """One of `size` even, contiguous shares of a part that has been read."""
+        return self[self.X.n_rows * rank // size : self.X.n_rows * (rank + 1) // size]
+
 
 PartT = TypeVar("PartT")
 ResultT = TypeVar("ResultT")
@@ -66,7 +75,10 @@ ResultT = TypeVar("ResultT")
 
 @dataclass(frozen=True, eq=False)
 class Shard(Generic[PartT]):
-    """A rank's parts, of which there may be none, of the training set and of each eval set."""
+    """A rank's parts, of which there may be none, of the training set and of each eval set.
+
+    Until it is read, a part is a `Part` or a `StreamedPart`.
+    """
 
     train: tuple[PartT, ...]
     evals: tuple[tuple[PartT, ...], ...] = ()
@@ -80,24 +92,25 @@ class Shard(Generic[PartT]):
         return Shard(train, tuple(evals))
 
 
-def read_shard(shard: Shard[Part], categorical: CategoricalFeatures) -> Shard[Part]:
+def read_shard(shard: Shard, categorical: CategoricalFeatures) -> Shard[Part]:
     return shard.map(lambda part: part.read(categorical))
 
 
-def cut_shard(whole: Shard[Part], rank: int, size: int) -> Shard[Part]:
-    """One of `size` even, contiguous shares of a whole data set that has been read."""
+def cut_shard(whole: Shard, rank: int, size: int) -> Shard:
+    """One of `size` contiguous shares of a whole data set that has been read, or is in files."""
+    return whole if size == 1 else whole.map(lambda part: part.share(rank, size))
 
-    def share(part: Part) -> Part:
-        n_rows = part.X.n_rows
-        return part[n_rows * rank // size : n_rows * (rank + 1) // size]
 
-    return whole if size == 1 else whole.map(share)
+def naming_eval_set(index: int) -> AbstractContextManager[None]:
+    """An index of -1 is the training set, which needs no name."""
+    return naming(f"eval_set[{index}]") if index >= 0 else nullcontext()
 
 
 @contextmanager
-def naming_eval_set(index: int) -> Iterator[None]:
+def naming(origin: str) -> Iterator[None]:
+    """Say where the block's bad input is."""
     try:
         yield
     except (ValueError, TypeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
-        raise kind(f"In eval_set[{index}]: {error}") from error
+        raise kind(f"In {origin}: {error}") from error

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
+import numpy as np
+
 from gbdist.data import scratch
 from gbdist.data.matrix import Matrix, MatrixSize
+from gbdist.data.spill import NoSpill, Spill
 
 Pass = Iterator[tuple[slice, Matrix]]  # Each batch that has rows, and which local rows those are.
 
@@ -13,12 +16,21 @@ class Source:
     """`read` starts a pass, which must give the same rows each time, divided in any way.
 
     The batches are all sparse or all dense. Their types may differ, and dense ones may be on the
-    host or on the rank's GPU.
+    host or on the rank's GPU. If all are dense and on the host, `dtype` may give a type that holds
+    their values. `spill` allocates what binning keeps of the rows.
     """
 
-    def __init__(self, read: Callable[[], Iterable[Matrix]], size: MatrixSize) -> None:
+    def __init__(
+        self,
+        read: Callable[[], Iterable[Matrix]],
+        size: MatrixSize,
+        dtype: np.dtype | None = None,
+        spill: Spill | None = None,
+    ) -> None:
         self._read: Callable[[], Iterable[Matrix]] | None = read
         self.size = size
+        self.dtype = dtype
+        self.spill = spill or NoSpill()
 
     @classmethod
     def of(cls, matrix: Matrix) -> Self:

@@ -1,12 +1,13 @@
 """Reads any X as a table of numeric and categorical columns, before a schema gives them codes."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
+from gbdist.data.collector import ColumnCollector
 from gbdist.data.columns import (
     FLOATS,
     CategoricalColumn,
@@ -16,10 +17,12 @@ from gbdist.data.columns import (
     as_numbers,
     read_column,
 )
+from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import download, is_on_device, value_type
 from gbdist.data.frames import open_frame
 from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.data.schema import column_label, find_column
+from gbdist.data.sources.kinds import refuse_source
 from gbdist.data.vectors import to_array
 
 MAX_ROWS = 2**31 - 1  # On one rank.
@@ -37,11 +40,11 @@ class Table:
     n_columns: int
     names: tuple[str, ...] | None
     # The numeric columns by index, or a matrix of all columns, whose categorical ones are ignored.
-    data: Matrix | dict[int, np.ndarray]
+    data: Matrix | dict[int, np.ndarray] | DeferredColumns
     categories: dict[int, CategoricalColumn] = field(default_factory=dict)
 
     def __getitem__(self, rows: Rows) -> "Table":
-        data: Matrix | dict[int, np.ndarray]
+        data: Matrix | dict[int, np.ndarray] | DeferredColumns
         if isinstance(self.data, dict):
             data = {index: column[rows] for index, column in self.data.items()}
         elif isinstance(self.data, DeviceMatrix):
@@ -49,7 +52,11 @@ class Table:
         else:
             data = self.data[rows]
         n_rows = len(range(self.n_rows)[rows] if isinstance(rows, slice) else rows)
-        categories = {index: column[rows] for index, column in self.categories.items()}
+        categories = {}
+        for index, column in self.categories.items():
+            categories[index] = some = column[rows]
+            if isinstance(data, DeferredColumns) and not isinstance(rows, slice):
+                categories[index] = replace(some, codes=data.source.spill.copy(some.codes))
         return Table(n_rows, self.n_columns, self.names, data, categories)
 
     def with_categories(self, chosen: Collection[int]) -> "Table":
@@ -59,14 +66,37 @@ class Table:
         if isinstance(self.data, DeviceMatrix):
             whole = _read_device(self.data.array, chosen)
             return whole if self.data.rows is None else whole[self.data.rows]
+        if isinstance(self.data, DeferredColumns):
+            return replace(self, categories=self._streamed_categories(self.data, chosen))
         if not isinstance(self.data, dict):
             return _read_matrix(self.data, self.names, chosen)
         columns: dict[int, Column] = {**self.data, **self.categories}
         in_order = (columns[index] for index in range(self.n_columns))
         return _read_columns(in_order, (self.n_rows, self.n_columns), self.names, chosen)
 
+    def _streamed_categories(
+        self, data: DeferredColumns, chosen: Collection[int]
+    ) -> dict[int, CategoricalColumn]:
+        """It takes a pass if a column that has numbers is to be categorical."""
+        source, nothing = data.source, np.broadcast_to(np.int8(-1), self.n_rows)
+        if self.categories.keys() - set(chosen):
+            source.dtype = np.dtype(np.float64)  # Their levels may be any numbers.
+        found = {j: self.categories.get(j, CategoricalColumn(nothing, [])) for j in sorted(chosen)}
+        labels = {
+            index: column_label(self.names, index)
+            for index in found.keys() - self.categories.keys() - source.empty_columns
+        }
+        collectors = {j: ColumnCollector(label, source.spill) for j, label in labels.items()}
+        for rows, block in source.blocks(self.categories) if collectors else ():
+            own = data.own_rows(rows, block)
+            for index, collector in collectors.items():
+                collector.add(as_categories(own[:, index], labels[index]), "")
+        return found | {j: cast(CategoricalColumn, c.finish()) for j, c in collectors.items()}
+
     def is_missing(self, index: int) -> bool:
         """Whether a numeric column holds nothing, and so could as well be categorical."""
+        if isinstance(self.data, DeferredColumns):
+            return index in self.data.source.empty_columns
         if isinstance(self.data, dict):
             return bool(np.isnan(self.data[index]).all())
         return isinstance(self.data, np.ndarray) and bool(np.isnan(self.data[:, index]).all())
@@ -83,6 +113,7 @@ def read_table(
     """
     if isinstance(X, Table):
         return X
+    refuse_source(X)
     frame = None
     if on_device := is_on_device(X):
         shape = tuple(X.__cuda_array_interface__["shape"])
@@ -130,7 +161,7 @@ def _check_shape(shape: tuple[int, ...]) -> None:
         raise ValueError(f"X has {shape[1]:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
-def _chosen_columns(
+def chosen_columns(
     categorical: CategoricalFeatures, names: tuple[str, ...] | None, n_columns: int
 ) -> list[int]:
     if isinstance(categorical, str):
@@ -151,23 +182,23 @@ def _read_columns(
     names: tuple[str, ...] | None,
     categorical: CategoricalFeatures,
 ) -> Table:
-    chosen = set(_chosen_columns(categorical, names, shape[1]))
+    chosen = set(chosen_columns(categorical, names, shape[1]))
     numbers, categories = {}, {}
     for index, column in enumerate(columns):
         label = column_label(names, index)
-        if index in chosen or (isinstance(categorical, str) and _is_categorical(column)):
+        if index in chosen or (isinstance(categorical, str) and is_categorical(column)):
             categories[index] = as_categories(column, label)
         else:
             numbers[index] = as_numbers(column, label)
     return Table(shape[0], shape[1], names, numbers, categories)
 
 
-def _is_categorical(column: Column) -> bool:
+def is_categorical(column: Column) -> bool:
     return isinstance(column, CategoricalColumn) or column.dtype.kind == "b"
 
 
 def _read_matrix(X: Any, names: tuple[str, ...] | None, categorical: CategoricalFeatures) -> Table:
-    chosen = _chosen_columns(categorical, names, X.shape[1])
+    chosen = chosen_columns(categorical, names, X.shape[1])
     if issparse(X):
         numbers = X = _canonical(X)
         if X.dtype not in FLOATS or not X.data.flags.aligned:
@@ -210,6 +241,6 @@ def _read_device(X: Any, categorical: CategoricalFeatures) -> Table:
     matrix = DeviceMatrix(X)
     categories = {
         index: as_categories(download(X, index), column_label(None, index))
-        for index in _chosen_columns(categorical, None, matrix.shape[1])
+        for index in chosen_columns(categorical, None, matrix.shape[1])
     }
     return Table(*matrix.shape, None, matrix, categories)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 
 from gbdist._warnings import warn
-from gbdist.data.columns import CategoricalColumn, as_categories, as_numbers, read_column
+from gbdist.data.columns import CategoricalColumn, Column, as_categories, as_numbers, read_column
 from gbdist.data.device import download, is_on_device
 from gbdist.data.frames import open_series
 
@@ -74,8 +74,10 @@ def _with_length(array: np.ndarray, name: str, n_rows: int) -> np.ndarray:
     return array
 
 
-def finite_numbers(array: np.ndarray, name: str) -> NDArray[np.float64]:
+def finite_numbers(array: Column, name: str) -> NDArray[np.float64]:
     """The values as contiguous float64."""
+    if isinstance(array, CategoricalColumn):
+        array = as_numbers(array, name)
     column = read_column(array.ravel(), name)
     if array.dtype.kind in "mM":
         raise TypeError(f"{name} holds times. Convert them to numbers in the unit that you want.")
@@ -115,8 +117,11 @@ def check_margins(array: np.ndarray, n_outputs: int) -> NDArray[np.float64]:
     return np.ascontiguousarray(finite_numbers(array, "base_margin").T)
 
 
-def read_identifiers(array: np.ndarray, name: str) -> CategoricalColumn:
+def read_identifiers(array: Column, name: str) -> CategoricalColumn:
     """Class labels or query ids, of which none may be missing."""
+    if isinstance(array, CategoricalColumn):
+        _refuse_rows(array.codes < 0, array.codes, name)
+        return array
     if array.dtype.kind == "f":
         _refuse_rows(~np.isfinite(array), array, name)
     column = as_categories(read_column(array, name), name)
@@ -124,8 +129,8 @@ def read_identifiers(array: np.ndarray, name: str) -> CategoricalColumn:
     return column
 
 
-def read_classes(array: np.ndarray) -> CategoricalColumn:
-    if array.dtype.kind in "mMS":
+def read_classes(array: Column) -> CategoricalColumn:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "mMS":
         raise TypeError(f"Unknown label type: {array.dtype}. Convert y to integers or text.")
     column = read_identifiers(array, "y")
     fraction = next((level for level in column.levels if isinstance(level, float)), None)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from gbdist._warnings import warn
-from gbdist.data.shard import Part, Shard, read_shard
+from gbdist.data.shard import Part, Shard
 from gbdist.data.sources.dataset import source_kind
-from gbdist.data.sources.opening import open_shard
+from gbdist.data.sources.opening import open_shard, read_unless_files
 from gbdist.distributed import Communicator
 from gbdist.distributed.environment import warn_if_one_of_many
 from gbdist.engines.cores import thread_count_in
@@ -24,6 +24,8 @@ from gbdist.training.agreement import aborting, shared_errors
 from gbdist.training.context import WorkerContext
 from gbdist.training.group import Group
 from gbdist.training.params import RunConfig, TrainParams
+from gbdist.training.prepare.division import own_rows
+from gbdist.training.progress_bar import reading_progress
 
 
 def fit(
@@ -31,11 +33,12 @@ def fit(
 ) -> Model | Awaitable[Model]:
     """Train, and return the model; on an asynchronous Dask client, an awaitable of it.
 
-    With `comm`, `shard` is this rank's part of the data set. Without, it is the whole.
+    Without `comm`, `shard` is the whole data set. With it, `own_rows` says what it is.
     """
     if comm is not None:
         return _fit_in_group(params, config, shard, comm)
-    shard = open_shard(shard)
+    with reading_progress(config.verbose, Group(None)):
+        shard = _open(params, shard)
     if source_kind(shard.train[0]) == "spark":
         from gbdist.engines.spark.engine import SparkEngine
 
@@ -48,7 +51,7 @@ def fit(
         dask = DaskEngine(params, config, shard)
         return dask.call_or_await(Supervisor(dask, config.max_restarts).run)
     warn_if_one_of_many()
-    shard = read_shard(shard, params.categorical_features)
+    shard = read_unless_files(shard, params.categorical_features)
     ranks = assign_workers(params, config, shard)
     launcher = choose_launcher(params, config, shard, ranks)
     check_worker_count(len(ranks), launcher)
@@ -84,15 +87,16 @@ def _fit_in_group(
     params: TrainParams, config: RunConfig, shard: Shard, comm: Communicator
 ) -> Model:
     group = Group(comm)
-    with aborting(group):
+    with aborting(group), reading_progress(comm.rank == 0 and config.verbose, group):
         with shared_errors(group):
             device = device_in(comm, config)
-            shard = open_shard(shard)
-            if _holds_collections(shard):
+            opened = _open(params, shard)
+            if _holds_collections(opened):
                 raise ValueError(
                     "With comm, each rank passes its own rows, not a Dask collection or a Spark or "
                     "Ray frame. To train on such a cluster, leave comm out."
                 )
+        shard = own_rows(shard, opened, params.categorical_features, group)
         if config.max_restarts:
             warn(
                 "max_restarts has no effect here: with comm, whoever started the ranks restarts "
@@ -101,6 +105,11 @@ def _fit_in_group(
         n_threads = thread_count_in(group, config.n_jobs)
         context = WorkerContext(comm.rank, comm.world_size, device, n_threads, group)
         return Worker(params, replace(config, timeout=comm.timeout), context).train(shard)
+
+
+def _open(params: TrainParams, shard: Shard) -> Shard:
+    known = params.init_model.schema if params.init_model else None
+    return open_shard(shard, params.categorical_features, known)
 
 
 def _holds_collections(shard: Shard) -> bool:

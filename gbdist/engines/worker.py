@@ -25,6 +25,7 @@ from gbdist.training.group import Group
 from gbdist.training.memory import TRAINING_ADVICE
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.progress import Observer
+from gbdist.training.progress_bar import reading_progress
 from gbdist.training.worker import train_worker
 
 
@@ -87,7 +88,10 @@ class Worker:
         device, group, lock = self._context.device, Group(self._comm), self._gpu_lock
         context = replace(self._context, group=group)
         observers = [self._check, *observers, lock.report_progress]
-        with nullcontext() if device is None else lock.held([device], group.allgather, self._check):
+        with (
+            nullcontext() if device is None else lock.held([device], group.allgather, self._check),
+            reading_progress(group.rank == 0 and self._config.verbose, group),
+        ):
             return train_worker(self._params, self._config, context, shard, report, observers)
 
     def run(

@@ -1,12 +1,15 @@
 """Refuses a fit that can't fit in memory, before Linux grants the memory and then kills it.
 
 Only what the fit is sure to touch is counted, against limits that hold whatever else runs, so no
-fit that could succeed is refused. A GPU refuses an allocation at once, and needs no such check.
+fit that could succeed is refused. A GPU refuses an allocation at once, so it is checked only to
+spare a streamed fit its reading.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
+from gbdist import gpu
 from gbdist._resources import (
     CHECKED_BYTES,
     MemoryLimit,
@@ -17,9 +20,13 @@ from gbdist._resources import (
 )
 from gbdist._warnings import GBDistRuntimeWarning, warn
 from gbdist.backends.protocol import Schedule
+from gbdist.data.deferred import DeferredColumns
+from gbdist.data.shard import Shard
+from gbdist.data.sources.streamed import StreamedPart
 from gbdist.data.targets import Targets
 from gbdist.training.agreement import shared_errors
 from gbdist.training.group import Group
+from gbdist.training.params import TrainParams
 
 ROWS_REMEDY = (
     "Memory grows with rows x columns, and with rows x classes. Use fewer of them, or spread the "
@@ -31,6 +38,74 @@ TRAINING_ADVICE = ShortageAdvice("training", ROWS_REMEDY)
 _SCORE_BYTES = 8
 _DERIVATIVE_BYTES = 8
 _BIN_BYTES = 16
+_ROW_BYTES = 28  # The least that a trainer keeps of a row: label, score, derivatives and index.
+_RAW_CELL_BYTES = 4
+# To advise on the number of GPUs: a row's usual state, and the share of a card left for the rows.
+_USUAL_ROW_BYTES = 48
+_USABLE_SHARE = 0.8
+
+
+class BinsCheck:
+    """Whether the bins of a streamed fit can be held. Making it and `check` are collectives.
+
+    If footers give the rows, making it checks them, before anything is read.
+    """
+
+    def __init__(self, raw: Shard, params: TrainParams, device: int | None, group: Group) -> None:
+        self._device, self._group = device, group
+        self._cell_bytes = 1 + (params.max_bin > 256)
+        folders = [
+            part.cache_dir if isinstance(part, StreamedPart) else part.X.data.source.spill.folder
+            for part in raw.train
+            if isinstance(part, StreamedPart)
+            or isinstance(getattr(part.X, "data", None), DeferredColumns)
+        ]
+        self._has_cache = any(folders)
+        self._is_streamed = group.any(bool(folders))
+        # Weights of 0 and held-out rows leave fewer rows to bin than the footers count.
+        tables = [
+            part.X
+            for part in raw.train
+            if isinstance(part, StreamedPart) and part.files and part.roles.weight is None
+        ]
+        n_rows = sum(table.n_rows for table in tables)
+        n_held = math.ceil(n_rows * (params.validation_fraction or 0))
+        self.check(n_rows - n_held, 0, max((table.n_columns for table in tables), default=0))
+
+    def check(self, n_rows: int, n_eval_rows: int, n_columns: int) -> None:
+        """Of this rank's rows."""
+        if not self._is_streamed:
+            return
+        if self._device is not None:
+            self._check_gpus(self._device, n_rows, n_eval_rows, n_columns)
+            return
+        # The CPU stores bins twice: by row and by column.
+        needed = 0 if self._has_cache else n_rows * (2 * n_columns + _ROW_BYTES)
+        excess = _find_excess(needed, self._group)
+        with shared_errors(self._group):
+            if excess:
+                raise MemoryShortage(
+                    f"The binned rows need at least {excess}. Keep them in files, with "
+                    "Dataset(..., cache_dir='a folder on a local disk'), or use more machines."
+                )
+
+    def _check_gpus(self, device: int, n_rows: int, n_eval_rows: int, n_columns: int) -> None:
+        raw = n_eval_rows * n_columns * _RAW_CELL_BYTES
+        least = n_rows * (n_columns + _ROW_BYTES) + raw
+        usual = n_rows * (n_columns * self._cell_bytes + _USUAL_ROW_BYTES) + raw
+        card = gpu.Device(device).properties.total_memory
+        ranks = self._group.allgather_json([least, usual, card, n_rows])
+        with shared_errors(self._group):
+            if short := [(least, card) for least, _, card, _ in ranks if least > card]:
+                _, usuals, cards, rows = zip(*ranks, strict=True)
+                count = math.ceil(sum(usuals) / (_USABLE_SHARE * min(cards)))
+                even = ", with the rows spread evenly" if count <= len(ranks) else ""
+                raise MemoryShortage(
+                    f"The bins of {sum(rows):,} rows don't fit on {len(ranks)} GPU(s): one would "
+                    f"need at least {short[0][0] / 1e9:,.2f} GB, and has {short[0][1] / 1e9:,.2f} "
+                    f"GB. Use {count:,} GPUs of this size{even}, or device='cpu' and a Dataset "
+                    "with a cache_dir."
+                )
 
 
 def check_scores(

@@ -148,7 +148,7 @@ def test_a_list_of_categorical_columns_is_the_whole_list():
         (pl.DataFrame({"a": [[1], [2]]}), "Column 'a' of X has type List"),
         (pd.DataFrame({"a": pd.Series([10**400], dtype=object)}), "too large for float64"),
         ({"a": [1]}, "or a frame; got dict"),
-        (pl.LazyFrame({"a": [1]}), "Collect it first"),
+        (pl.LazyFrame({"a": [1]}), r"pass gbdist.Dataset\(X, label="),
         (pd.Series([1.0, 2.0]), "Reshape your data"),
     ],
 )

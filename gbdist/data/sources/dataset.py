@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from gbdist.data.shard import Part
-from gbdist.data.sources.kinds import SourceKind, kind_of
+from gbdist.data.sources.kinds import SourceKind, is_one_shot, kind_of
 from gbdist.data.sources.roles import ROLE_NAMES, ColumnRoles, column_names
 
 
@@ -33,6 +33,9 @@ class Dataset:
         By default all other columns. To validate or predict, the default is those of the fit.
     cache_dir : str or path-like, optional
         A folder on a local disk, for what a fit would otherwise hold in memory.
+    per_rank : bool, optional
+        Only with ``comm=``: whether the source is this rank's own part, or else the whole data
+        set, which the ranks divide. By default files are the whole, and all else is a part.
 
     Examples
     --------
@@ -50,8 +53,19 @@ class Dataset:
     base_margin: Any = None
     features: Sequence[Any] | None = None
     cache_dir: str | os.PathLike[str] | None = None
+    per_rank: bool | None = None
 
     def __post_init__(self) -> None:
+        if is_one_shot(self.source):
+            raise TypeError(
+                f"The source is a {type(self.source).__name__}, which can be used only once, but "
+                "a fit reads its rows up to three times. Pass a function that returns a fresh "
+                "one, as in Dataset(lambda: read_batches(), label='y')."
+            )
+        if isinstance(self.source, list | tuple) and not self.source:
+            raise ValueError("The source is an empty list. It needs at least one file.")
+        if self.per_rank not in (None, True, False):
+            raise TypeError(f"per_rank must be True, False or None; got {self.per_rank!r}.")
         if self.features is not None:
             if isinstance(self.features, str | set) or not len(self.features):
                 raise ValueError(f"features must be a list of columns; got {self.features!r}.")

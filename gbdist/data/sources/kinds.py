@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, Literal
 
 SourceKind = Literal["memory", "files", "query", "function", "spark", "ray"]
@@ -22,6 +23,33 @@ def kind_of(source: Any) -> SourceKind:
         if isinstance(source, getattr(sys.modules.get(module), name, ())):
             return kind
     return "function" if callable(source) else "memory"
+
+
+def refuse_source(X: Any) -> None:
+    """Raise if X, which should be rows in memory, is a source that needs a `Dataset`."""
+    kind, shown = kind_of(X), "X"
+    # A short list of words is a row or a column of text, and has its own error.
+    if kind == "files" and isinstance(X, list | tuple) and not _names_a_file(X[0]):
+        return
+    if _is_path(X):
+        shown = repr(os.fspath(X))
+    elif is_one_shot(X):
+        shown = "function_that_returns_it"
+    elif kind == "memory":
+        return
+    raise TypeError(
+        f"X must be a 2D array, a sparse matrix or a frame in memory; got {type(X).__name__}. To "
+        f"read it in batches, pass gbdist.Dataset({shown}, label='y') in its place, with the name "
+        "of your label's column, and leave y out."
+    )
+
+
+def is_one_shot(source: Any) -> bool:
+    return isinstance(source, Iterator) or type(source).__name__ in ("RecordBatchReader", "Scanner")
+
+
+def _names_a_file(entry: Any) -> bool:
+    return not isinstance(entry, str) or "/" in entry or entry.endswith((".parquet", ".pq"))
 
 
 def _is_path(value: Any) -> bool:

@@ -29,6 +29,10 @@ class ColumnRoles:
         fields: dict[str, tuple[str, ...]] = {f: (c,) for f, c in single.items() if c is not None}
         return fields | ({"margins": self.base_margin} if self.base_margin else {})
 
+    @property
+    def target_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self.targets.values() for name in names))
+
     def feature_columns(self, columns: Sequence[Hashable]) -> list[Any]:
         """The features among a frame's columns. It is an error if a named column is absent."""
         counts = Counter(columns)
@@ -52,14 +56,20 @@ class ColumnRoles:
             return replace(self, features=tuple(names))
         return self
 
+    def listing(self, columns: Sequence[Hashable], candidates: Sequence[Any] | None) -> Self:
+        """With the features listed. Default ones must be among the `candidates`, if given."""
+        features = self.feature_columns(columns)
+        if self.features is None and candidates is not None:
+            features = list(filter(set(candidates).__contains__, features))
+        if not features:
+            raise ValueError(f"No column is left as a feature: there are only {abridge(columns)}.")
+        return replace(self, features=tuple(features))
+
     def part(self, frame: Any, position: int | None = None) -> Part:
         """A pandas, polars or Dask frame, or an Arrow table or batch, divided by role."""
         columns = column_names(frame)
         assert columns is not None
-        hidden = index_columns(frame.schema) if _is_arrow(frame) else set()
-        features = self.feature_columns(columns)
-        if self.features is None:
-            features = [name for name in features if name not in hidden]
+        features = list(self.listing(columns, data_columns(frame)).features or ())
         fields: dict[str, Any] = {"y": None} | {
             field: frame[names[0]] if len(names) == 1 else select(frame, names)
             for field, names in self.targets.items()
@@ -72,6 +82,12 @@ def column_names(frame: Any) -> list[Any] | None:
     """None if it is no frame."""
     names = getattr(frame, "column_names" if _is_arrow(frame) else "columns", None)
     return None if names is None else list(names)
+
+
+def data_columns(frame: Any) -> list[Any]:
+    """Without a pandas index that was stored as columns."""
+    hidden = index_columns(frame.schema) if _is_arrow(frame) else set()
+    return [name for name in column_names(frame) or () if name not in hidden]
 
 
 def select(frame: Any, names: Sequence[Hashable]) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gbdist.backends.protocol import Backend, Batch, BinnedData, Bins
 from gbdist.numerics import Floats
+from gbdist.training.agreement import shared_errors
 from gbdist.training.binning.columns import Columns, encoded_levels, partitioned_levels
 from gbdist.training.binning.digest import RowDigest
 from gbdist.training.binning.edges import find_bins
@@ -16,6 +17,14 @@ from gbdist.training.binning.target_statistics import encode_features
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureBins:
+    """What the first pass gives. It depends on `max_bin` and the seed, and on no label."""
+
+    bins: Bins
+    codes: dict[int, np.ndarray]  # The rows' levels, in the features that get target statistics.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +40,19 @@ def bin_rows(
     data: TrainingData,
     backend: Backend,
     start: BoostingState | None = None,
+    features: FeatureBins | None = None,
     *,
     with_digest: bool = False,
 ) -> BinningResult:
-    """Consume `data.source`, and score its rows under the trees that the fit starts from."""
+    """Consume `data.source`, and score its rows under the trees that the fit starts from.
+
+    `features` is the result of the first pass, if that has been made. Its codes are used up.
+    """
     levels = encoded_levels(data.schema)
-    feature_bins, codes = _first_pass(params, data, levels, backend)
+    features = features or find_feature_bins(params, data, backend)
     # Only these depend on the labels. Their columns follow the features'.
-    statistics, extra_bins = encode_features(codes, levels, data, params.random_state)
-    columns = Columns(feature_bins, data.schema, statistics)
+    statistics, extra_bins = encode_features(features.codes, levels, data, params.random_state)
+    columns = Columns(features.bins, data.schema, statistics)
     replay = Replay(start.forest, columns, data.targets, backend) if start else None
     digest = RowDigest(data.targets, data.group, backend) if with_digest else None
 
@@ -52,7 +65,10 @@ def bin_rows(
                 replay.add(batch, rows)
             yield batch
 
-    binned = backend.bin(last_pass(), columns.bins, data.source.size)
+    spill = data.source.spill
+    arrays = spill.zeros_in_file if spill.folder and backend.on_host else None
+    with shared_errors(data.group):
+        binned = backend.bin(last_pass(), columns.bins, data.source.size, arrays)
     if digest:
         binned = replace(binned, digest=digest.finish())
     if replay is None:
@@ -60,11 +76,11 @@ def bin_rows(
     return BinningResult(binned, columns, replay.finish(binned), replay.ends_on_bins)
 
 
-def _first_pass(
-    params: TrainParams, data: TrainingData, levels: dict[int, int], backend: Backend
-) -> tuple[Bins, dict[int, np.ndarray]]:
-    """The features' bins, and the rows' codes in the features of `levels`."""
+def find_feature_bins(params: TrainParams, data: TrainingData, backend: Backend) -> FeatureBins:
+    """The first pass."""
     schema, targets, max_bin = data.schema, data.targets, params.max_bin
-    summary = Summary.of(data.source, targets, max_bin, params.random_state, levels, backend)
+    seed, levels = params.random_state, encoded_levels(schema)
+    with shared_errors(data.group):
+        summary = Summary.of(data.source, targets, max_bin, seed, levels, backend)
     bins = find_bins(summary, targets, max_bin, partitioned_levels(schema), data.group, backend)
-    return bins, summary.codes
+    return FeatureBins(bins, summary.codes)

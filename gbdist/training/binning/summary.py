@@ -51,13 +51,19 @@ class Summary:
         survey = Survey(np.zeros(n_columns, bool), np.zeros(n_columns, np.int64), np.zeros(0))
         sample_size = min(train.total_rows, max(SAMPLE_ROWS, _SAMPLE_ROWS_PER_BIN * max_bin))
         sampled, parts = sample_rows(train, sample_size, seed), []
-        codes = {key: np.empty(n_rows, np.min_scalar_type(n - 1)) for key, n in levels.items()}
+        empty, whole = source.spill.empty, None
+        codes = {key: empty(n_rows, np.min_scalar_type(n - 1)) for key, n in levels.items()}
         for rows, batch in source.batches():
             found = backend.survey(batch, limit)
             survey = _merge(survey, found, limit) if rows.start else found
             first, end = np.searchsorted(sampled, [rows.start, rows.stop])
             if batch.shape[0] == n_rows:  # All rows are in memory, so the sample needs no copy.
                 parts.append((batch, sampled))
+            elif source.dtype is not None:
+                if whole is None:
+                    whole = empty((len(sampled), n_columns), source.dtype, "F")
+                    parts.append((whole, np.arange(len(sampled))))
+                whole[first:end] = np.asarray(batch).T.take(sampled[first:end] - rows.start, 1).T
             elif first < end:
                 some = batch[sampled[first:end] - rows.start]
                 copy = packed(some) if isinstance(some, DeviceMatrix) else some

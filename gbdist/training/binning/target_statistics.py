@@ -58,13 +58,15 @@ def encode_features(
     if not levels:
         return [], None
     encoder = _TargetEncoder(data, max(levels.values()), seed)
-    statistics, bins = [], []
+    statistics, bins, spill = [], [], data.source.spill
     for feature, n_levels in levels.items():
         for statistic, row_bins in encoder.statistics(feature, codes.pop(feature), n_levels):
             if statistic.n_bins > 1:
                 statistics.append(statistic)
-                bins.append(row_bins)
-    return statistics, np.stack(bins) if bins else None
+                bins.append(spill.copy(row_bins))
+    if not bins:
+        return statistics, None
+    return statistics, np.stack(bins, out=spill.empty((len(bins), len(bins[0])), np.uint8))
 
 
 class _TargetEncoder:

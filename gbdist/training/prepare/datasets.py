@@ -8,18 +8,20 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gbdist._warnings import warn
+from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import moved_to
 from gbdist.data.encoding import encode
-from gbdist.data.matrix import DeviceMatrix
+from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.data.schema import Schema
 from gbdist.data.shard import Part, Shard, naming_eval_set, read_shard
 from gbdist.data.source import Source
+from gbdist.data.sources.encoded import StoredRows, spill_of, stream
 from gbdist.data.table import MAX_ROWS
 from gbdist.data.targets import EncodedRows, Targets
 from gbdist.data.vectors import check_margins
 from gbdist.training.agreement import count_before, shared_errors
 from gbdist.training.group import Group
-from gbdist.training.memory import check_scores
+from gbdist.training.memory import BinsCheck, check_scores
 from gbdist.training.metrics.base import check_metrics
 from gbdist.training.objectives import make_objective
 from gbdist.training.objectives.base import Objective
@@ -62,7 +64,7 @@ class _Traits:
 
 def prepare(
     params: TrainParams,
-    raw: Shard[Part],
+    raw: Shard,
     group: Group,
     device: int | None,
     learns_new_levels: bool = True,
@@ -70,13 +72,15 @@ def prepare(
     """Check and encode a shard. Bad input on any rank raises on all, through `shared_errors`."""
     with shared_errors(group):
         _check_validation(params, len(raw.evals))
+    bins_check = BinsCheck(raw, params, device, group)
+    with shared_errors(group):
         raw = read_shard(raw, params.categorical_features)
         shard = _check_rows(raw, params)
     traits = _agree_on_traits(shard, group)
     data_checks.check_row_order(raw, group)
     classes = None
     if params.task == "classification":
-        label_types = [part.y.dtype for part in raw.train if len(part.y)]
+        label_types = [getattr(p.y, "dtype", np.dtype(object)) for p in raw.train if len(p.y)]
         shard, classes = _agree_on_classes(shard, label_types, params, group)
         traits[0] = replace(
             traits[0], weighted=traits[0].weighted or params.class_weight == "balanced"
@@ -101,16 +105,20 @@ def prepare(
     if schema.categories:
         schema = replace(schema, n_rows=max(traits[0].n_rows, schema.n_rows or 0))
         data_checks.check_categories(shard, schema, params, group)
-    train, *evals = (
-        _encode(parts, own_traits, schema, classes, objective, group, device)
+    targets, *eval_targets = (
+        _join_targets(parts, own_traits, classes, objective, group)
         for parts, own_traits in zip((shard.train, *shard.evals), traits, strict=True)
     )
-    source = Source.of(train.matrix)
-    weights = Weights.of(train.targets, group, significant_hessian(params))
-    eval_targets = [each.targets for each in evals]
-    check_scores(train.targets, eval_targets, objective.n_outputs, device is None, group)
+    bins_check.check(targets.n_rows, sum(each.n_rows for each in eval_targets), schema.n_features)
+    # This block is also a barrier. A rank may read X from another rank's GPU, and that read must
+    # end before a collective starts there, or it could wait behind the collective for ever.
+    with shared_errors(group):
+        source, matrices = _encode(shard, traits, schema, params, device)
+    evals = tuple(map(EncodedRows, matrices, eval_targets))
+    weights = Weights.of(targets, group, significant_hessian(params))
+    check_scores(targets, eval_targets, objective.n_outputs, device is None, group)
     return TrainingData(
-        schema, classes, objective, constraints, source, train.targets, weights, tuple(evals), group
+        schema, classes, objective, constraints, source, targets, weights, evals, group
     )
 
 
@@ -185,6 +193,7 @@ def _describe(part: CheckedPart) -> dict[str, Any]:
         "margins": part.margins is not None,
         "sparse": issparse(part.X.data),
         "device": isinstance(part.X.data, DeviceMatrix),
+        "streamed": isinstance(part.X.data, DeferredColumns),
     }
 
 
@@ -205,11 +214,12 @@ def _combine(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Traits:
             f"base_margin is given on rank {ranks('margins')[0]}, but not on rank "
             f"{ranks('margins', False)[0]}. Give it for all rows or for none."
         )
-    if ranks("sparse") and ranks("device"):
-        raise ValueError(
-            f"X is sparse on rank {ranks('sparse')[0]}, but a dense device array on rank "
-            f"{ranks('device')[0]}. Give every shard the same form."
-        )
+    for fact, form in ("device", "a dense device array"), ("streamed", "dense and streamed"):
+        if ranks("sparse") and ranks(fact):
+            raise ValueError(
+                f"X is sparse on rank {ranks('sparse')[0]}, but {form} on rank {ranks(fact)[0]}. "
+                "Give every shard the same form."
+            )
     return _Traits(n_rows, *(bool(ranks(fact)) for fact in ("weights", "sparse", "margins")))
 
 
@@ -223,21 +233,41 @@ def _check_output_count(count: int, what: str) -> None:
 
 
 def _encode(
+    shard: Shard[CheckedPart],
+    traits: Sequence[_Traits],
+    schema: Schema,
+    params: TrainParams,
+    device: int | None,
+) -> tuple[Source, list[Matrix]]:
+    """The features of the training rows, and of each eval set."""
+
+    def placed(matrix: Matrix) -> Matrix:
+        return matrix if device is None else moved_to(matrix, device)
+
+    tables, evals, held_out = shard.map(lambda part: part.X), [], None
+    is_streamed = spill_of(tables.train) is not None
+    for index, own in enumerate(tables.evals):
+        with naming_eval_set(index):
+            stored = StoredRows(own, schema, sparse=traits[index + 1].sparse)
+            stored.fill()
+        evals.append(placed(stored.matrix))
+    if is_streamed:
+        return stream(tables.train, schema, held_out), evals
+    return Source.of(placed(encode(tables.train, schema, sparse=traits[0].sparse))), evals
+
+
+def _join_targets(
     parts: Sequence[CheckedPart],
     traits: _Traits,
-    schema: Schema,
     classes: np.ndarray | None,
     objective: Objective,
     group: Group,
-    device: int | None,
-) -> EncodedRows:
+) -> Targets:
     lengths = np.array([len(part) for part in parts], np.int64)[:, None]
     starts, (total_rows,) = count_before(group, [part.position for part in parts], lengths)
     queries = None
     if objective.task == "ranking":
         queries = labels.join(labels.number_queries(parts, group)[0], np.int64)
-    # This block is also a barrier. A rank may read X from another rank's GPU, and that read must
-    # end before a collective starts there, or it could wait behind the collective for ever.
     with shared_errors(group):
         weights = margins = None
         if traits.weighted:
@@ -246,12 +276,9 @@ def _encode(
             width = objective.n_outputs
             blocks = [check_margins(p.margins, width) for p in parts if p.margins is not None]
             margins = np.hstack([np.empty((width, 0)), *blocks])
-        matrix = encode([part.X for part in parts], schema, sparse=traits.sparse)
-        if device is not None:
-            matrix = moved_to(matrix, device)
     runs = _merge_runs(starts[:, 0], lengths[:, 0])
     y = labels.join([part.labels(classes) for part in parts])
-    return EncodedRows(matrix, Targets(y, runs, int(total_rows), weights, margins, queries))
+    return Targets(y, runs, int(total_rows), weights, margins, queries)
 
 
 def _merge_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gbdist.data.shard import Shard
 from gbdist.numerics import Integers
 from gbdist.numerics.draws import Purpose, draw, key_for
+from gbdist.numerics.exact_sums import chunks
 from gbdist.training.agreement import count_before, shared_errors
 from gbdist.training.group import Group
 from gbdist.training.params import TrainParams
@@ -46,18 +47,21 @@ def _held_rows(
 ) -> list[Mask]:
     n_strata = 1 if classes is None else len(classes)
     strata = [
-        np.zeros(len(p), np.int64) if classes is None else p.labels(classes).astype(np.int64)
+        np.zeros(len(p), np.uint16) if classes is None else p.labels(classes).astype(np.uint16)
         for p in parts
     ]
     counts = np.array([np.bincount(each, minlength=n_strata) for each in strata], np.int64)
     counts = counts.reshape(len(parts), n_strata)
     before, totals = count_before(group, [part.position for part in parts], counts)
-    masks = []
-    for stratum, local, earlier in zip(strata, counts, before, strict=True):
-        order = np.argsort(stratum, kind="stable")
-        ordinals = np.empty_like(order)
-        ordinals[order] = np.arange(len(order)) + np.repeat(earlier - local.cumsum() + local, local)
-        masks.append(_is_held(ordinals, stratum, totals, params))
+    masks = [np.empty(len(each), bool) for each in strata]
+    for mask, own, earlier in zip(masks, strata, before, strict=True):
+        for rows in chunks(len(own)):
+            order = np.argsort(own[rows], kind="stable")
+            local, ordinals = np.bincount(own[rows], minlength=n_strata), np.empty_like(order)
+            shifts = np.repeat(earlier - local.cumsum() + local, local)
+            ordinals[order] = np.arange(len(order)) + shifts
+            mask[rows] = _is_held(ordinals, own[rows].astype(np.int64), totals, params)
+            earlier = earlier + local
     return masks
 
 

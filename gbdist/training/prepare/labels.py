@@ -7,8 +7,9 @@ import numpy as np
 
 from gbdist.backends.protocol import Floats
 from gbdist.data.columns import CategoricalColumn, Rows
+from gbdist.data.deferred import DeferredColumns
 from gbdist.data.schema import Level, abridge
-from gbdist.data.shard import Part
+from gbdist.data.shard import Part, naming
 from gbdist.data.table import Table
 from gbdist.data.vectors import check_weights, finite_numbers, read_classes, read_identifiers
 from gbdist.numerics.exact_sums import exact_sums_by_code
@@ -50,6 +51,19 @@ class CheckedPart:
 
 def check_part(part: Part, params: TrainParams, class_weight: object = None) -> CheckedPart:
     """Check the values of a part that has been read, and drop its rows of weight 0."""
+    try:
+        return _check_part(part, params, class_weight)
+    except (ValueError, TypeError):
+        # Find the file or batch of a streamed part in which the fault is.
+        data, start = part.X.data, 0
+        for origin, end in data.origins() if isinstance(data, DeferredColumns) else ():
+            with naming(origin):
+                _check_part(part[start:end], params, class_weight)
+            start = end
+        raise
+
+
+def _check_part(part: Part, params: TrainParams, class_weight: object) -> CheckedPart:
     classes = read_classes(part.y) if params.task == "classification" else None
     numbers = finite_numbers(part.y, "y") if classes is None else None
     weights = None if part.weights is None else check_weights(part.weights)
@@ -57,7 +71,10 @@ def check_part(part: Part, params: TrainParams, class_weight: object = None) -> 
         factors = classes.map_levels((class_weight.get(v, 1) for v in classes.levels), np.float64)
         weights = factors if weights is None else check_weights(weights * factors)
     if part.qid is None and params.task == "ranking":
-        raise ValueError("A ranker needs each row's query. Pass qid, and eval_qid for eval sets.")
+        raise ValueError(
+            "A ranker needs each row's query. Pass qid, and eval_qid for eval sets, or give each "
+            "Dataset its qid."
+        )
     margins = None if part.margins is None else finite_numbers(part.margins, "base_margin")
     qid = None if part.qid is None else read_identifiers(part.qid, "qid")
     checked = CheckedPart(part.X, numbers, classes, weights, margins, qid, part.position)

@@ -1,0 +1,71 @@
+"""One pass over a streamed `Dataset`, as matrices to predict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gbdist.data.checks.unseen import count_levels, diagnose_unseen, warn_of_columns
+from gbdist.data.encoding import check_columns, encode, warn_of_names
+from gbdist.data.matrix import Matrix
+from gbdist.data.schema import Level, Schema
+from gbdist.data.shard import naming
+from gbdist.data.sources.dataset import Dataset
+from gbdist.data.sources.opening import open_source
+from gbdist.data.sources.readers import report_rows
+from gbdist.data.sources.streamed import TargetCollector
+from gbdist.data.table import read_table
+from gbdist.data.vectors import check_margins, read_margins
+
+# Unseen categories are judged by this many first rows, so their count takes bounded memory.
+_JUDGED_ROWS = 1 << 20
+
+
+def read_matrices(
+    data: Dataset,
+    schema: Schema,
+    n_outputs: int,
+    owner: str,
+    targets: TargetCollector | None = None,
+) -> Generator[tuple[Matrix, NDArray[np.float64] | None]]:
+    """Each batch's features and (outputs, rows) margins; at least one, perhaps with no rows.
+
+    `owner` is the estimator's name, for messages. `targets` is given every batch.
+    """
+    part, n_rows = open_source(data, schema.names), 0
+    counts: dict[int, Counter[Level]] = defaultdict(Counter)
+    with closing(part.frames()) as frames:
+        for (frame, origin), roles in frames:
+            with naming(origin):
+                rows = replace(roles, label=None, weight=None, qid=None).part(frame)
+                table = read_table(rows.X, schema.categories, partial(check_columns, schema, owner))
+                margins = None
+                if rows.margins is not None:
+                    margins = check_margins(read_margins(rows.margins, len(frame)), n_outputs)
+                if targets is not None:
+                    targets.add(frame, origin)
+            if not n_rows:
+                warn_of_names(table.names, schema, owner)
+            for index, column in table.categories.items() if n_rows < _JUDGED_ROWS else ():
+                counts[index].update(count_levels([column]))
+            yield encode([table], schema), margins
+            n_rows += len(frame)
+            report_rows(n_rows, part.files.n_rows if part.files else None)
+    warn_of_columns({j: diagnose_unseen(own, schema, j) for j, own in counts.items()}, schema)
+    if not n_rows:
+        yield np.empty((0, schema.n_features), np.float32), None
+
+
+def join_results(results: list[np.ndarray]) -> np.ndarray:
+    """Concatenate, and empty the list meanwhile, so that no row is held twice for long."""
+    stop = sum(map(len, results))
+    joined = np.empty((stop, *results[0].shape[1:]), results[0].dtype)
+    while results:
+        last = results.pop()
+        joined[stop - len(last) : stop] = last
+        stop -= len(last)
+    return joined

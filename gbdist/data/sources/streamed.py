@@ -1,0 +1,201 @@
+"""Consecutive rows that are read in batches, and the first pass over them.
+
+That pass keeps what a fit needs of every row: the targets, and the categorical columns as codes.
+It leaves the numeric columns in the source, and of files it does not even read them.
+"""
+
+import os
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self, cast
+
+import numpy as np
+
+from gbdist.data.collector import ColumnCollector
+from gbdist.data.columns import CategoricalColumn, Column, as_categories, as_numbers
+from gbdist.data.deferred import DeferredColumns
+from gbdist.data.frames import check_names
+from gbdist.data.schema import column_label
+from gbdist.data.shard import Part, naming
+from gbdist.data.sources.blocks import (
+    Checksum,
+    ScannedRows,
+    columns_of,
+    stack,
+    stand_in,
+    target_block,
+)
+from gbdist.data.sources.readers import FrameReader, FunctionReader, NamedFrame, report_rows
+from gbdist.data.sources.roles import ColumnRoles, column_names, data_columns
+from gbdist.data.spill import Spill
+from gbdist.data.table import CategoricalFeatures, Table, chosen_columns, is_categorical
+
+if TYPE_CHECKING:
+    from gbdist.data.sources.parquet import ParquetReader
+
+
+@dataclass(frozen=True, eq=False)
+class StreamedPart:
+    """It goes in a `Shard` wherever a `Part` does, and `read` makes it one."""
+
+    reader: FrameReader
+    roles: ColumnRoles
+    position: int | None = None  # As in `Part`.
+    cache_dir: str | os.PathLike[str] | None = None
+    fitted: tuple[str, ...] | None = None  # The features to prefer, if `roles` lists none.
+    # The features that the model to be continued has as categorical.
+    known_categorical: tuple[int, ...] = ()
+    # Only of files: the columns that surely hold numbers, and floats that hold them.
+    number_types: dict[str, np.dtype] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        read: Callable[[], Iterable[Any]],
+        roles: ColumnRoles,
+        position: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """`read` returns a fresh iterator of frames or Arrow batches, with the same rows."""
+        return cls(FunctionReader(read), roles, position, cache_dir)
+
+    @property
+    def files(self) -> "ParquetReader | None":
+        """The reader, if it is of files. Then the rows are counted and the features listed."""
+        is_function = isinstance(self.reader, FunctionReader)
+        return None if is_function else cast("ParquetReader", self.reader)
+
+    @property
+    def X(self) -> Table:
+        """The shape and names of files' features, with no values."""
+        assert self.files is not None and self.roles.features is not None
+        features = cast(tuple[str, ...], self.roles.features)
+        return Table(self.files.n_rows, len(features), features, {})
+
+    def share(self, rank: int, size: int) -> Self:
+        assert self.files is not None
+        return replace(self, reader=self.files.share(rank, size))
+
+    def frames(self, columns: list[Any] | None = None) -> Generator[tuple[NamedFrame, ColumnRoles]]:
+        """A pass, by default over all columns with a role. The roles list their features."""
+        roles = self.roles
+        if columns is None and roles.features is not None:
+            columns = list(dict.fromkeys([*roles.features, *roles.target_columns]))
+        with closing(self.reader.frames(columns)) as frames:
+            for each in frames:
+                if self.files is None:
+                    with naming(each.origin):
+                        present = column_names(each.frame) or []
+                        roles = roles.preferring(self.fitted, present)
+                        roles = roles.listing(present, data_columns(each.frame))
+                yield each, roles
+
+    def read(self, categorical: CategoricalFeatures) -> Part:
+        """The first pass. The result's values are checked later, as those of any part are."""
+        scan, columns, total = None, None, None
+        if self.files is not None:
+            scan = _FirstPass(self, self.roles, categorical)
+            columns, total = scan.columns, self.files.n_rows
+        with closing(self.frames(columns)) as frames:
+            for (frame, origin), roles in frames:
+                scan = scan or _FirstPass(self, roles, categorical)
+                with naming(origin):
+                    scan.add(frame, origin)
+                report_rows(scan.rows.n_rows, total)
+        if scan is None:
+            return Part(Table(0, 0, None, {}), np.empty(0), position=self.position)
+        report_rows(scan.rows.n_rows, scan.rows.n_rows)
+        return scan.finish()
+
+
+class _FirstPass:
+    def __init__(
+        self, part: StreamedPart, roles: ColumnRoles, categorical: CategoricalFeatures
+    ) -> None:
+        self._part, self._features = part, list(roles.features or ())
+        names, spill = check_names(self._features), Spill(part.cache_dir)
+        self.rows = ScannedRows(part.reader, roles, names, part.files is not None, spill)
+        self._by_type = isinstance(categorical, str)
+        self._chosen = set(chosen_columns(categorical, names, len(self._features)))
+        self._known = set(part.known_categorical)
+        self._collectors: dict[int, ColumnCollector] = {}
+        for index, name in enumerate(self._features):
+            if name in part.number_types:
+                self.rows.dtype = np.promote_types(self.rows.dtype, part.number_types[name])
+            if name not in part.number_types or index in self._chosen or index in self._known:
+                self._collectors[index] = ColumnCollector(column_label(names, index), spill)
+        self._targets = TargetCollector(roles, spill)
+        self._names = [self._features[index] for index in self._collectors]
+        self.columns = list(dict.fromkeys([*self._names, *roles.target_columns]))
+        self._checksum, self._checksums = Checksum(), dict[int, int]()
+
+    def add(self, frame: Any, origin: str) -> None:
+        rows, numbers = self.rows, {}
+        pairs = zip(self._collectors.items(), columns_of(frame, self._names), strict=True)
+        for (index, collector), raw in pairs:
+            column = self._typed(index, raw)
+            collector.add(column, origin)
+            if isinstance(column, np.ndarray):
+                numbers[index] = column
+                rows.dtype = np.promote_types(rows.dtype, column.dtype)
+            elif not rows.is_files:
+                numbers[index] = stand_in(raw)
+        targets = self._targets.add(frame, origin)
+        rows.n_rows += len(frame)
+        if rows.origins and rows.origins[-1][0] == origin:
+            rows.origins.pop()
+        rows.origins.append((origin, rows.n_rows))
+        if not rows.is_files:
+            block = stack(numbers, (len(frame), len(self._features)))
+            self._checksum.add(block, target_block(targets, len(frame)))
+            self._checksums[rows.n_rows] = self._checksum.value
+
+    def _typed(self, index: int, column: Column) -> Column:
+        label = column_label(self.rows.names, index)
+        if index in self._chosen or (self._by_type and is_categorical(column)):
+            return as_categories(column, label)
+        numbers = as_numbers(column, label)
+        return as_categories(numbers, label) if index in self._known else numbers
+
+    def finish(self) -> Part:
+        rows, files = self.rows, self._part.files
+        rows.empty_columns = frozenset(j for j, each in self._collectors.items() if each.is_empty)
+        rows.digest = f"{self._checksum.value:08x}" if files is None else files.digest
+        if files is None:
+            rows.checksums[frozenset()] = self._checksums
+        columns = ((index, each.finish()) for index, each in self._collectors.items())
+        categories = {j: column for j, column in columns if isinstance(column, CategoricalColumn)}
+        X = Table(rows.n_rows, len(self._features), rows.names, DeferredColumns(rows), categories)
+        return Part(X, **self._targets.finish(), position=self._part.position)
+
+
+class TargetCollector:
+    """The columns of a source that are not features."""
+
+    def __init__(self, roles: ColumnRoles, spill: Spill) -> None:
+        self._roles, self._spill = roles, spill
+        self._collectors = {
+            name: ColumnCollector(f"The column {name!r}", spill, keeps_numbers=True)
+            for name in roles.target_columns
+        }
+
+    def add(self, frame: Any, origin: str) -> list[Column]:
+        """Return the batch's columns."""
+        columns = columns_of(frame, list(self._collectors))
+        for (name, collector), column in zip(self._collectors.items(), columns, strict=True):
+            if isinstance(column, np.ma.MaskedArray):
+                column = as_numbers(column, name) if column.mask.any() else column.data
+            collector.add(column, origin)
+        return columns
+
+    def finish(self) -> dict[str, Any]:
+        """The fields of a `Part`."""
+        columns: dict[str, Any] = {name: each.finish() for name, each in self._collectors.items()}
+        fields = {"y": None} | {f: columns[names[0]] for f, names in self._roles.targets.items()}
+        if margins := [as_numbers(columns[n], "base_margin") for n in self._roles.base_margin]:
+            matrix = self._spill.empty((len(margins[0]), len(margins)), np.float64, "F")
+            fields["margins"] = np.stack(margins, axis=1, out=matrix)
+        if isinstance(fields.get("weights"), CategoricalColumn):
+            fields["weights"] = as_numbers(fields["weights"], "sample_weight")
+        return fields

@@ -1,0 +1,98 @@
+"""Arrays that live in files once they would take much of a fit's memory.
+
+The files have no name, so their space is freed with their last array, however the process ends.
+"""
+
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+MEMORY_BYTES = 64 << 20
+# Small arrays share a file, because each mapping holds a file descriptor.
+_FILE_BYTES = 64 << 20
+
+
+class Spill:
+    """Allocates the first `MEMORY_BYTES` in memory, and the rest in files of `folder`.
+
+    With no folder, that is the system's temporary one.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = None if folder is None else os.fspath(folder)
+        self._in_memory = 0
+        self._file: _MappedFile | None = None
+        self._lock = threading.Lock()  # Ranks that are threads may share it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.folder,)
+
+    def empty(
+        self, shape: int | tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C"
+    ) -> np.ndarray:
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        with self._lock:
+            if self._in_memory + size <= MEMORY_BYTES or not size:
+                self._in_memory += size
+                return np.empty(shape, dtype, order)
+        return np.ndarray(shape, dtype, self.zeros_in_file("", size), order=order)
+
+    def zeros_in_file(self, name: str, size: int) -> NDArray[np.uint8]:
+        """As a backend's `BinArrays`."""
+        if not size:
+            return np.zeros(0, np.uint8)
+        folder = self.folder or tempfile.gettempdir()
+        with self._lock:
+            file = self._file
+            try:
+                if size >= _FILE_BYTES:
+                    file = _MappedFile(folder, size)
+                elif file is None or file.used + size > _FILE_BYTES:
+                    file = self._file = _MappedFile(folder, _FILE_BYTES)
+                return np.frombuffer(file.memory, np.uint8, size, file.reserve(size))
+            except OSError as error:
+                raise OSError(
+                    error.errno,
+                    f"Can't write {size / 1e6:,.1f} MB more of working files to {folder!r}: "
+                    f"{error.strerror}. Give the Dataset a cache_dir on a local disk with room.",
+                ) from error
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        result = self.empty(array.shape, array.dtype)
+        result[...] = array
+        return result
+
+
+class _MappedFile:
+    def __init__(self, folder: str, size: int) -> None:
+        os.makedirs(folder, exist_ok=True)
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(size)
+        self.memory = mmap.mmap(self._file.fileno(), size)
+        self.used = 0
+
+    def reserve(self, size: int) -> int:
+        """The offset of `size` bytes. Writing to a hole in a full disk would kill the process."""
+        offset = self.used
+        os.posix_fallocate(self._file.fileno(), offset, size)
+        self.used += -(-size // 64) * 64
+        return offset
+
+
+class NoSpill(Spill):
+    """For rows that are in memory anyway."""
+
+    def empty(
+        self, shape: int | tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C"
+    ) -> np.ndarray:
+        return np.empty(shape, dtype, order)
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        return array
