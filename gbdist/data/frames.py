@@ -224,7 +224,8 @@ def _read_narwhals(series: Any, label: str) -> Column:
 
 def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> CategoricalColumn:
     is_sparse = declared and any(len(c.dictionary) > max(len(chunks), _FEW) for c in chunks.chunks)
-    if is_sparse and len(chunks) <= _FEW:
+    # Arrow can't decode a dictionary of string views.
+    if is_sparse and (len(chunks) <= _FEW or chunks.type.value_type == "string_view"):
         codes, items = factorize_objects([cell.as_py() for cell in chunks])
     else:
         chunks = chunks.cast(chunks.type.value_type) if is_sparse else chunks
