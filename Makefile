@@ -62,20 +62,20 @@ install: $(VENV)/.gbdist $(VENV)/.group-demo $(CUDA_EXTRA:%=$(VENV)/.extra-%)
 
 # The packaging tests reuse the objects of this build.
 dev: export CMAKE_CXX_COMPILER_LAUNCHER = $(abspath $(BIN)/python);$(CURDIR)/tests/object_cache.py
-dev: install $(VENV)/.group-dev $(addprefix $(VENV)/.extra-,dask mpi onnx plot $(or $(CUDA_EXTRA),cuda13))
+dev: install $(VENV)/.group-dev $(addprefix $(VENV)/.extra-,dask mpi onnx plot spark $(or $(CUDA_EXTRA),cuda13))
 
 data: build/datasets/.complete
 
 # The tests start ranks with Open MPI's mpirun and MPICH's mpiexec.hydra, and give them addresses of
-# their own with ip. With both installed, Debian's mpirun is Open MPI's.
+# their own with ip. With both installed, Debian's mpirun is Open MPI's. Spark needs Java.
 system-packages:
 	@command -v ompi_info >/dev/null && command -v mpiexec.hydra >/dev/null && \
-	  PATH="$$PATH:/usr/sbin" command -v ip >/dev/null || { \
-	  command -v apt-get >/dev/null || { echo "Install Open MPI, MPICH and iproute2 first."; exit 1; }; \
-	  echo "Installing Open MPI, MPICH and iproute2."; \
+	  PATH="$$PATH:/usr/sbin" command -v ip >/dev/null && command -v java >/dev/null || { \
+	  command -v apt-get >/dev/null || { echo "Install Open MPI, MPICH, iproute2 and Java first."; exit 1; }; \
+	  echo "Installing Open MPI, MPICH, iproute2 and Java."; \
 	  $(SUDO) apt-get update -qq; \
 	  $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-	    openmpi-bin mpich iproute2 openssl >/dev/null; }
+	    openmpi-bin mpich iproute2 openssl default-jre-headless >/dev/null; }
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

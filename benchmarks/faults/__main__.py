@@ -9,7 +9,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import loopback, report
 from benchmarks.faults import campaign, trial
 
 
@@ -18,16 +18,20 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=240)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--arenas", nargs="+", choices=trial.ARENAS, default=trial.ARENAS)
+    parser.add_argument("--engine", choices=trial.ENGINES, help="play every seed there instead")
     parser.add_argument("--seconds", type=float, default=math.inf, help="then start no more runs")
     parser.add_argument("--log", type=Path, help="add runs to this file, and skip those it has")
     parser.add_argument("--out", type=Path, default=report.RESULTS)
     options = parser.parse_args()
+    if options.engine:
+        loopback.enter()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the namespaces are removed.
 
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     records = list(map(json.loads, lines))
     seeds = set(range(options.first, options.first + options.runs)) - {r["seed"] for r in records}
-    faults = [each for each in map(trial.Fault.draw, sorted(seeds)) if each.arena in options.arenas]
+    faults = [trial.Fault.draw(seed, options.engine) for seed in sorted(seeds)]
+    faults = [each for each in faults if options.engine or each.arena in options.arenas]
     end = time.monotonic() + options.seconds
     with closing(campaign.play(faults)) as runs:
         for record in runs:
@@ -46,7 +50,8 @@ def main() -> None:
         "runs": len(records),
         "defects": defects,
     }
-    report.publish(options.out, "faults", results, campaign.table(records))
+    name = f"{options.engine}_faults" if options.engine else "faults"
+    report.publish(options.out, name, results, campaign.table(records))
     sys.exit(f"Defects: {defects}" if defects else 0)
 
 

@@ -1,5 +1,6 @@
 """Plays the seeds' faults, and sums them up."""
 
+import importlib
 import os
 import statistics
 import tempfile
@@ -31,6 +32,9 @@ def play(faults: Iterable[Fault]) -> Iterator[Record]:
                 arena, where = Ranks(network), f"comm=, {network.name}"
             elif name == "dask":
                 arena = stack.enter_context(closing(launched.Dask()))
+            elif name in trial.ENGINES:
+                module = importlib.import_module(f"benchmarks.faults.{name}")
+                arena = stack.enter_context(closing(module.Arena()))
             else:
                 arena = launched.Processes()
             pace = _run(arena, None, (0, 0))

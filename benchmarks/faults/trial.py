@@ -16,6 +16,9 @@ from gbdist import GBDistClassifier
 from gbdist.distributed import DistributedError
 
 ARENAS = ("processes", "ranks", "dask")
+# These start only in a network namespace, and so have campaigns of their own. Each has a module
+# here with a class `Arena`.
+ENGINES = ("spark", "ray")
 RANKS = 3
 ROUNDS = 12
 HEARTBEAT_TIMEOUT = 2.0
@@ -41,9 +44,9 @@ class Fault:
     relayed: bool  # Through relays, even where namespaces can be made.
 
     @classmethod
-    def draw(cls, seed: int) -> "Fault":
+    def draw(cls, seed: int, engine: str | None = None) -> "Fault":
         random = np.random.default_rng(seed)
-        arena = str(random.choice(ARENAS, p=[0.45, 0.43, 0.12]))
+        arena = engine or str(random.choice(ARENAS, p=[0.45, 0.43, 0.12]))
         kinds = [*SIGNALS, "disconnect"] if arena == "ranks" else list(SIGNALS)
         moments = [0, int(random.integers(1, ROUNDS)), ROUNDS]
         return cls(
