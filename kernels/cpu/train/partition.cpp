@@ -1,6 +1,7 @@
 #include "cpu/train/partition.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <numeric>
 
@@ -17,32 +18,47 @@ namespace {
 
 constexpr i64 kStripeRows = 32768;
 constexpr i64 kRowsWorthAThread = 4096;
-constexpr u32 kTileRows = 256;
+constexpr u32 kTileRows = 1024;
 
-// Appends each row to `left` or `right`, and returns how many went left. `left` may trail `rows`.
+// Appends each row to `left` or `right`, and returns how many went left. `sides` has a bit for each
+// row. `left` may trail `rows`.
 u32 deal(const u32* rows, const u8* sides, u32 size, u32* left, u32* right) {
   u32 n_left = 0;
   for (u32 i = 0; i < size; ++i) {
     const u32 row = rows[i];
     left[n_left] = row;
     right[i - n_left] = row;
-    n_left += sides[i];
+    n_left += sides[i / 8] >> i % 8 & 1;
   }
   return n_left;
 }
 
 #if defined(__x86_64__)
-GBDIST_AVX512 u32 deal_avx512(const u32* rows, const u8* sides, u32 size, u32* left, u32* right) {
-  u32 n_left = 0, i = 0;
-  for (; i + 16 <= size; i += 16) {
-    const __m512i batch = _mm512_loadu_si512(rows + i);
-    const __m128i flags = _mm_loadu_si128(reinterpret_cast<const __m128i*>(sides + i));
-    const __mmask16 mask = _mm_test_epi8_mask(flags, flags);
-    _mm512_storeu_si512(left + n_left, _mm512_mask_compress_epi32(batch, mask, batch));
-    _mm512_storeu_si512(right + i - n_left, _mm512_mask_compress_epi32(batch, ~mask, batch));
-    n_left += __builtin_popcount(mask);
+// For each byte, the places of its set bits, a byte each.
+constexpr auto kSetBits = [] {
+  std::array<u64, 256> places = {};
+  for (u32 bits = 0; bits < 256; ++bits) {
+    for (i32 bit = 7; bit >= 0; --bit) {
+      if (bits >> bit & 1) places[bits] = places[bits] << 8 | bit;
+    }
   }
-  return n_left + deal(rows + i, sides + i, size - i, left + n_left, right + i - n_left);
+  return places;
+}();
+
+GBDIST_AVX2 u32 deal_avx2(const u32* rows, const u8* sides, u32 size, u32* left, u32* right) {
+  const u32* const first_left = left;
+  for (; size >= 8; size -= 8, rows += 8) {
+    const __m256i batch = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows));
+    const u8 bits = *sides++;
+    for (const auto& [to, chosen] : {std::pair(left, bits), std::pair(right, u8(~bits))}) {
+      const __m256i places = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetBits[chosen]));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                          _mm256_permutevar8x32_epi32(batch, places));
+    }
+    left += __builtin_popcount(bits);
+    right += 8 - __builtin_popcount(bits);
+  }
+  return left - first_left + deal(rows, sides, size, left, right);
 }
 #endif
 
@@ -52,15 +68,21 @@ template <typename GoesLeft>
 u32 divide_rows(u32* rows, u32 size, u32* right_rows, GoesLeft goes_left) {
   auto* dealer = deal;
 #if defined(__x86_64__)
-  if (instruction_set() == InstructionSet::kAvx512) dealer = deal_avx512;
+  if (instruction_set() >= InstructionSet::kAvx2) dealer = deal_avx2;
 #endif
+  const auto sides_of = [=](const u32* from, i32 count) {
+    u32 bits = 0;
+#pragma GCC unroll 8
+    for (i32 i = count - 1; i >= 0; --i) bits += bits + goes_left(from[i]);
+    return bits;
+  };
   u32 n_left = 0;
-  u8 sides[kTileRows];
+  u8 sides[kTileRows / 8 + 1];
   for (u32 done = 0; done < size; done += kTileRows) {
     const u32 tile = smaller(kTileRows, size - done);
     const u32* from = rows + done;
-#pragma GCC unroll 4
-    for (u32 i = 0; i < tile; ++i) sides[i] = goes_left(from[i]);
+    for (i64 i = 0; i < tile / 8; ++i) sides[i] = sides_of(from + 8 * i, 8);
+    sides[tile / 8] = sides_of(from + tile / 8 * 8, tile % 8);
     n_left += dealer(from, sides, tile, rows + n_left, right_rows + done - n_left);
   }
   std::memcpy(rows + n_left, right_rows, (size - n_left) * sizeof(u32));

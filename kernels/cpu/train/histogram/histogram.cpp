@@ -1,6 +1,7 @@
 #include "cpu/train/histogram/histogram.h"
 
 #include <algorithm>
+#include <array>
 
 #include "cpu/runtime/dispatch.h"
 #include "cpu/train/histogram/planes.h"
@@ -10,40 +11,22 @@ namespace {
 
 using TwoLanes = i64 __attribute__((vector_size(16)));
 using FourLanes = i64 __attribute__((vector_size(32)));
+using PackedColumn = u64[264];  // Not a divisor of 4 KiB, which would share cache sets.
 
-constexpr i32 kPackedHessianBits = 31;
-constexpr i64 kPackedStride = 264;  // Bins; not a multiple of 4 KiB, which would share cache sets.
-constexpr i32 kFewestPackedRows = 640;  // Fewer don't repay the check and the unpacking.
-constexpr i32 kLongestBackoff = 1024;
-constexpr i32 kRowsPerStep = 8;  // Between prefetches.
+constexpr i32 kChunkRows = 1024;
+constexpr i32 kRowsPerStep = 4;             // Of a pass, between prefetches.
+constexpr i64 kFewestPackedRowsPerBin = 3;  // Fewer don't repay the unpacking.
 
 }  // namespace
 
 struct HistogramBuilder::ChunkBuffers {
-  Planes planes;
+  alignas(64) u16 cells[kChunkRows * kBlockColumns];
   alignas(64) i64 values[kChunkRows * 4];
-  alignas(64) u64 packed_values[kChunkRows];
-  alignas(64) u64 packed_bins[kPlaneColumns][kPackedStride];  // All 0 between passes.
+  alignas(64) PackedColumn packed_bins[kBlockColumns];  // All 0 between calls.
   u32 rows[2][kChunkRows + 16];
 };
 
 namespace {
-
-// Brings the rows of the next chunk into the second-level cache, a few at a time.
-struct Prefetcher {
-  const u32* row;
-  const u32* end;
-  const u8* cells;
-  const u8* values;
-  i64 row_bytes, value_bytes;
-
-  void step(i32 count) {
-    for (const u32* stop = smaller(row + count, end); row < stop; ++row) {
-      __builtin_prefetch(cells + *row * row_bytes, 0, 2);
-      __builtin_prefetch(values + *row * value_bytes, 0, 2);
-    }
-  }
-};
 
 template <typename Lanes>
 void copy_values(const RowValues& from, const u32* rows, i32 size, Lanes* to) {
@@ -57,192 +40,230 @@ void copy_values(const RowValues& from, const u32* rows, i32 size, Lanes* to) {
   from.weighted ? copy(from.weighted) : copy(from.pairs);
 }
 
-// Returns the rows' total hessian, or 0 if their gradients are too large to be packed.
-i64 pack_values(const RowValues& from, const u32* rows, i64 size, u64* __restrict packed) {
-  i64 total = 0, excess = 0;
-  const auto pack = [&](i64 i, i64 gradient, i64 hessian) {
-    packed[i] = (static_cast<u64>(gradient) << kPackedHessianBits) + hessian;
-    total += hessian;
-    excess += larger(larger(gradient, -gradient) - hessian, 0ll);
-  };
-  if (from.weighted) {
-    for (i64 i = 0; i < size; ++i) {
-      pack(i, from.weighted[rows[i]].gradient, from.weighted[rows[i]].hessian);
-    }
-  } else {
-    // Gathering first leaves a loop that vectorises.
-    for (i64 i = 0; i < size; ++i) packed[i] = __builtin_bit_cast(u64, from.pairs[rows[i]]);
-    for (i64 i = 0; i < size; ++i) pack(i, static_cast<i32>(packed[i]), packed[i] >> 32);
-  }
-  return excess <= 1ll << kPackedHessianBits ? total : 0;
-}
-
-// Moves a column's packed bins to its histogram, unless a hessian has carried. Clears them anyway.
-bool unpack_bins(u64* __restrict packed, i64 length, i64 total_hessian, i64* __restrict bins) {
-  constexpr u64 kMask = (1ull << kPackedHessianBits) - 1;
-  i64 found = 0;
-  for (i64 bin = 0; bin < length; ++bin) found += packed[bin] & kMask;
-  for (i64 bin = 0; bin < length && found == total_hessian; ++bin) {
-    bins[2 * bin] += static_cast<i64>(packed[bin]) >> kPackedHessianBits;
-    bins[2 * bin + 1] += packed[bin] & kMask;
-  }
-  std::fill_n(packed, length, 0);
-  return found == total_hessian;
-}
-
-// The innermost loop. histogram(k) gives the bins of the plane's k-th column.
-template <i32 kColumns, typename Bin, typename Value, typename Histograms>
-void add_plane(const Bin* plane, const Value* values, i32 size, Histograms histogram, i32 pace,
-               Prefetcher& prefetcher) {
-  Value* bins[kColumns];
-  for (i32 k = 0; k < kColumns; ++k) bins[k] = histogram(k);
-  const auto add_row = [&](i32 row) {
-    const Value value = values[row];
-#pragma GCC unroll 8
-    for (i32 k = 0; k < kColumns; ++k) bins[k][plane[row * kPlaneColumns + k]] += value;
-  };
-  for (; size >= kRowsPerStep; size -= kRowsPerStep) {
-    prefetcher.step(pace);
-#pragma GCC unroll 8
-    for (i32 row = 0; row < kRowsPerStep; ++row) add_row(row);
-    values += kRowsPerStep;
-    plane += kRowsPerStep * kPlaneColumns;
-  }
-  for (i32 row = 0; row < size; ++row) add_row(row);
-}
-
-template <i32 kMost = kPlaneColumns, typename Bin, typename Value, typename... Others>
-__attribute__((noinline)) void add_plane_of(i32 n_columns, const Bin* plane, const Value* values,
-                                            Others&&... others) {
-  if constexpr (kMost > 1) {
-    if (n_columns < kMost) return add_plane_of<kMost - 1>(n_columns, plane, values, others...);
-  }
-#if defined(__x86_64__)
-  if constexpr (sizeof(Value) > 16) {
-    if (instruction_set() >= InstructionSet::kAvx2) {
-      return run_avx2([&] { add_plane<kMost>(plane, values, others...); });
-    }
-  }
-#endif
-  add_plane<kMost>(plane, values, others...);
-}
-
-template <typename Bin, typename Lanes>
-class DenseAccumulator {
+// The two kinds of target for a block's rows. Columns are numbered by their place in `used`.
+template <typename Lanes>
+class FullWidthBins {
  public:
-  DenseAccumulator(const BinnedMatrix& matrix, const RowValues& values, const BlockColumns& used,
-                   HistogramBuilder::ChunkBuffers& chunk,
-                   HistogramBuilder::PackingBackoff* backoffs, Lanes* bins)
-      : matrix_(matrix),
-        values_(values),
-        used_(used),
-        block_(*used.block),
-        chunk_(chunk),
-        backoffs_(backoffs + block_.first_column),
-        bins_(bins) {
-    prefetcher_.values = values.weighted ? reinterpret_cast<const u8*>(values.weighted)
-                                         : reinterpret_cast<const u8*>(values.pairs);
-    prefetcher_.value_bytes = values.weighted ? sizeof(WeightedPair) : sizeof(GradientPair);
+  using Value = Lanes;
+
+  FullWidthBins(const BinnedMatrix& matrix, const BlockColumns& used, Lanes* bins) {
+    for (i32 i = 0; i < used.n_columns; ++i) {
+      columns_[i] = bins + matrix.offset(used.columns[i]) - matrix.offset(used.block->first_column);
+    }
   }
 
-  void add_rows(const RowPartitioner::Cursor& start, const Block* next) {
-    RowPartitioner::Cursor cursor = start;
-    const i32 most = divide_up(start.left(), larger(divide_up(start.left(), kChunkRows), 1ll));
-    u32 *rows = chunk_.rows[0], *coming = chunk_.rows[1];
-    for (i32 size = cursor.take(rows, most); size > 0; std::swap(rows, coming)) {
-      const i32 n_coming = cursor.take(coming, most);
-      const bool turns = n_coming == 0 && next;
-      prefetcher_.row = coming;
-      prefetcher_.end =
-          coming + (turns ? RowPartitioner::Cursor(start).take(coming, most) : n_coming);
-      prefetcher_.cells = (turns ? *next : block_).cells;
-      prefetcher_.row_bytes = (turns ? *next : block_).row_bytes;
-      add_chunk(rows, size);
-      size = n_coming;
+  Lanes* column(i32 i) const { return columns_[i]; }
+
+  void start_chunk(const RowValues& from, const u32* rows, i32 size, Lanes* values) const {
+    copy_values(from, rows, size, values);
+  }
+
+  // Returns a function that adds one row's cells of a plane.
+  template <i32 kColumns>
+  auto adder(i32 first) const {
+    std::array<Lanes*, kColumns> bins;
+    std::copy_n(columns_ + first, kColumns, bins.begin());
+    return [bins](const auto* cells, const Lanes* added) {
+      const Lanes value = *added;
+#pragma GCC unroll 8
+      for (i32 k = 0; k < kColumns; ++k) bins[k][cells[k]] += value;
+    };
+  }
+
+  void end_chunk(i32, bool) {}
+
+ private:
+  Lanes* columns_[kBlockColumns];
+};
+
+class PackedBins {
+ public:
+  using Value = u64;
+
+  PackedBins(const BinnedMatrix& matrix, const BlockColumns& used, TwoLanes* bins,
+             const Packing& packing, PackedColumn* packed)
+      : matrix_(matrix),
+        used_(used),
+        full_(matrix, used, bins),
+        packing_(packing),
+        packed_(packed) {}
+
+  void start_chunk(const RowValues& from, const u32* rows, i32 size, u64* words) const {
+    vectorised([&] { pack_values(packing_, from, rows, size, words); });
+    for (u64* word = words; (word = std::find(word, words + size, 0)) < words + size; ++word) {
+      add_in_full(from, rows[word - words]);
+    }
+  }
+
+  template <i32 kColumns>
+  auto adder(i32 first) const {
+    return [this, first, bins = packed_ + first](const u8* cells, const u64* added) {
+      const u64 word = *added;
+      u32 carries = 0;
+#pragma GCC unroll 8
+      for (i32 k = 0; k < kColumns; ++k) add_counting_carry(bins[k][cells[k]], word, carries);
+      if (__builtin_expect(carries, 0)) move_carried<kColumns>(first, cells, word);
+    };
+  }
+
+  // Emptying a whole column before its bins fill up is much cheaper than a carry from each.
+  void end_chunk(i32 size, bool is_last) {
+    for (i32 i = 0; i < used_.n_columns; ++i) {
+      const i64 length = smaller(matrix_.length(used_.columns[i]), 256ll);
+      held_rows_[i] += size;
+      if (!is_last && held_rows_[i] + size <= length * packing_.safe_rows()) continue;
+      held_rows_[i] = 0;
+      vectorised(
+          [&] { flush(packing_, packed_[i], length, reinterpret_cast<i64*>(full_.column(i))); });
     }
   }
 
  private:
-  static constexpr bool kMayPack = sizeof(Bin) == 1 && sizeof(Lanes) == 16;
-
-  Lanes* histogram(i32 column) const {
-    return bins_ + matrix_.offset(block_.first_column + column) -
-           matrix_.offset(block_.first_column);
+  static void flush(Packing packing, u64* __restrict packed, i64 length, i64* __restrict bins) {
+    for (i64 bin = 0; bin < length; ++bin) {
+      const WeightedPair sums = packing.unpack(packed[bin]);
+      bins[2 * bin] += sums.gradient;
+      bins[2 * bin + 1] += sums.hessian;
+    }
+    std::fill_n(packed, length, 0);
   }
 
-  // Puts the columns to be packed in the first planes, and returns how many planes those are.
-  i32 lay_out(bool packing) {
-    u8 columns[2][kBlockColumns];
-    i32 counts[2] = {};
-    for (i32 i = 0; i < used_.n_columns; ++i) {
-      const i32 column = used_.columns[i] - block_.first_column;
-      const bool whole = !packing || backoffs_[column].left > 0;
-      backoffs_[column].left -= packing && whole;
-      columns[whole][counts[whole]++] = column;
+  static void pack_values(Packing packing, const RowValues& from, const u32* rows, i64 size,
+                          u64* __restrict words) {
+    if (const WeightedPair* pairs = from.weighted) {
+      for (i64 i = 0; i < size; ++i) words[i] = packing.pack(pairs[rows[i]]);
+      return;
     }
-    chunk_.planes.clear();
-    chunk_.planes.add(columns[0], counts[0]);
-    const i32 n_packed = chunk_.planes.count();
-    chunk_.planes.add(columns[1], counts[1]);
-    return n_packed;
-  }
-
-  void add_chunk(const u32* rows, i32 size) {
-    i64 total_hessian = 0;
-    if (kMayPack && size >= kFewestPackedRows) {
-      vectorised([&] { total_hessian = pack_values(values_, rows, size, chunk_.packed_values); });
-    }
-    const i32 n_packed = lay_out(total_hessian > 0);
-    const Planes& planes = chunk_.planes;
-    chunk_.planes.template copy_rows<Bin>(block_, rows, size);
-
-    Lanes* values = nullptr;
-    const auto add_whole = [&](i32 plane, i32 first, i32 width) {
-      if (!values) {
-        values = reinterpret_cast<Lanes*>(chunk_.values);
-        copy_values(values_, rows, size, values);
-      }
-      const auto bins = [&](i32 k) { return histogram(planes.columns(plane)[first + k]); };
-      add_plane_of(width, planes.bins<Bin>(plane) + first, values, size, bins, pace(), prefetcher_);
-    };
-    if constexpr (kMayPack) {
-      for (i32 plane = 0; plane < n_packed; ++plane) {
-        const auto bins = [&](i32 k) { return chunk_.packed_bins[k]; };
-        add_plane_of(planes.width(plane), planes.bins<Bin>(plane), chunk_.packed_values, size, bins,
-                     pace(), prefetcher_);
-        for (i32 k = 0; k < planes.width(plane); ++k) {
-          if (!unpack(planes.columns(plane)[k], bins(k), total_hessian)) add_whole(plane, k, 1);
-        }
-      }
-    }
-    for (i32 plane = n_packed; plane < planes.count(); ++plane) {
-      add_whole(plane, 0, planes.width(plane));
+    // Gathering first leaves a loop that vectorises.
+#pragma GCC unroll 4
+    for (i64 i = 0; i < size; ++i) words[i] = __builtin_bit_cast(u64, from.pairs[rows[i]]);
+    for (i64 i = 0; i < size; ++i) {
+      const i64 gradient = ((words[i] & 0xffffffff) ^ 0x80000000) - 0x80000000;
+      words[i] = packing.pack({gradient, static_cast<i64>(words[i] >> 32)});
     }
   }
 
-  bool unpack(i32 column, u64* packed, i64 total_hessian) {
-    const i64 length = smaller(matrix_.length(block_.first_column + column), 256ll);
-    bool exact;
-    vectorised([&] {
-      exact = unpack_bins(packed, length, total_hessian, reinterpret_cast<i64*>(histogram(column)));
-    });
-    HistogramBuilder::PackingBackoff& backoff = backoffs_[column];
-    backoff.left = backoff.length = exact ? 0 : smaller(4 * backoff.length + 1, kLongestBackoff);
-    return exact;
+  void add_in_full(const RowValues& from, i64 row) const {
+    const WeightedPair pair = from.of(row);
+    const Block& block = *used_.block;
+    const u8* cells = block.cells + row * block.row_bytes - block.first_column;
+    for (i32 i = 0, end = used_.n_columns; i < end; ++i) {
+      full_.column(i)[cells[used_.columns[i]]] += TwoLanes{pair.gradient, pair.hessian};
+    }
   }
 
-  // The rows to prefetch at each step, so that the chunk's passes together cover the next chunk.
-  i32 pace() const { return divide_up(kRowsPerStep, chunk_.planes.count()); }
+  // A bin has carried if it is less than the word just added. Its earlier sum is moved out.
+  template <i32 kColumns>
+  __attribute__((noinline)) void move_carried(i32 first, const u8* cells, u64 word) const {
+    u32 carried = 0;
+#pragma GCC unroll 8
+    for (i32 k = kColumns - 1; k >= 0; --k)
+      carried += carried + (packed_[first + k][cells[k]] < word);
+    do {
+      const i32 k = __builtin_ctz(carried);
+      u64& bin = packed_[first + k][cells[k]];
+      const WeightedPair sums = packing_.unpack(bin - word);
+      bin = word;
+      full_.column(first + k)[cells[k]] += TwoLanes{sums.gradient, sums.hessian};
+    } while (carried &= carried - 1);
+  }
 
   const BinnedMatrix& matrix_;
-  const RowValues& values_;
   const BlockColumns& used_;
-  const Block& block_;
-  HistogramBuilder::ChunkBuffers& chunk_;
-  HistogramBuilder::PackingBackoff* backoffs_;
-  Lanes* bins_;
-  Prefetcher prefetcher_ = {};
+  FullWidthBins<TwoLanes> full_;
+  Packing packing_;
+  PackedColumn* packed_;
+  i64 held_rows_[kBlockColumns] = {};
 };
+
+// Brings the rows of the next chunk into the second-level cache, a few at each step of a pass.
+struct Prefetcher {
+  const u32 *row, *end;
+  const u8 *cells, *values;
+  i64 row_bytes, value_bytes;
+  i64 pace;
+
+  void fetch(i64 index) const {
+    __builtin_prefetch(cells + index * row_bytes, 0, 2);
+    __builtin_prefetch(values + index * value_bytes, 0, 2);
+  }
+};
+
+// The innermost loop.
+template <typename Bin, typename Value, typename AddRow>
+__attribute__((always_inline)) inline void add_plane(const Bin* cells, const Value* values,
+                                                     i64 size, AddRow add_row, Prefetcher& shared) {
+  Prefetcher ahead = shared;
+  const Value* const end = values + size;
+  for (const Value* stop = end - size % kRowsPerStep; values < stop;) {
+    if (ahead.row < ahead.end) {
+      const u32* const last = ahead.row + ahead.pace;
+      do ahead.fetch(*ahead.row);
+      while (++ahead.row < last);
+    }
+#pragma GCC unroll 4
+    for (i32 i = 0; i < kRowsPerStep; ++i) add_row(cells + i * kBlockColumns, values + i);
+    cells += kRowsPerStep * kBlockColumns;
+    values += kRowsPerStep;
+  }
+  for (; values < end; ++values, cells += kBlockColumns) add_row(cells, values);
+  shared.row = ahead.row;
+}
+
+template <i32 kMost = kPlaneColumns, typename Bin, typename Target>
+__attribute__((noinline)) void add_plane_of(i32 width, i32 first, const Bin* cells,
+                                            const typename Target::Value* values, i64 size,
+                                            const Target& target, Prefetcher& prefetcher) {
+  if constexpr (kMost > 1) {
+    if (width < kMost) {
+      return add_plane_of<kMost - 1>(width, first, cells, values, size, target, prefetcher);
+    }
+  }
+  const auto add_row = target.template adder<kMost>(first);
+#if defined(__x86_64__)
+  if constexpr (sizeof(*values) > 16) {
+    if (instruction_set() >= InstructionSet::kAvx2) {
+      return run_avx2([&] { add_plane(cells, values, size, add_row, prefetcher); });
+    }
+  }
+#endif
+  add_plane(cells, values, size, add_row, prefetcher);
+}
+
+template <typename Bin, typename Target>
+void sum_dense(const RowValues& from, const BlockColumns& used, const Block* next,
+               const RowPartitioner::Cursor& start, HistogramBuilder::ChunkBuffers& chunk,
+               Target target) {
+  const Planes planes(*used.block, used.columns, used.n_columns);
+  Bin* cells = reinterpret_cast<Bin*>(chunk.cells);
+  auto* values = reinterpret_cast<typename Target::Value*>(chunk.values);
+  Prefetcher prefetcher;
+  prefetcher.values = from.weighted ? reinterpret_cast<const u8*>(from.weighted)
+                                    : reinterpret_cast<const u8*>(from.pairs);
+  prefetcher.value_bytes = from.weighted ? sizeof(WeightedPair) : sizeof(GradientPair);
+  prefetcher.pace = divide_up(kRowsPerStep, planes.count());
+
+  RowPartitioner::Cursor cursor = start;
+  const i32 most = divide_up(start.left(), larger(divide_up(start.left(), kChunkRows), 1ll));
+  u32 *rows = chunk.rows[0], *coming = chunk.rows[1];
+  for (i32 size = cursor.take(rows, most); size > 0; std::swap(rows, coming)) {
+    const i32 n_coming = cursor.take(coming, most);
+    const bool turns = n_coming == 0 && next;
+    prefetcher.row = coming;
+    prefetcher.end = coming + (turns ? RowPartitioner::Cursor(start).take(coming, most) : n_coming);
+    prefetcher.cells = (turns ? next : used.block)->cells;
+    prefetcher.row_bytes = (turns ? next : used.block)->row_bytes;
+
+    planes.copy_rows(rows, size, cells);
+    target.start_chunk(from, rows, size, values);
+    for (i32 p = 0; p < planes.count(); ++p) {
+      add_plane_of(planes.width(p), planes.first(p), cells + planes.start(p), values, size, target,
+                   prefetcher);
+    }
+    target.end_chunk(size, n_coming == 0);
+    size = n_coming;
+  }
+}
 
 template <typename Lanes>
 void sum_sparse(const BinnedMatrix& matrix, const RowValues& values, RowPartitioner::Cursor cursor,
@@ -268,6 +289,21 @@ void sum_sparse(const BinnedMatrix& matrix, const RowValues& values, RowPartitio
 
 }  // namespace
 
+std::optional<Packing> choose_packing(const BinnedMatrix& matrix, const RowValues& values,
+                                      const RowPartitioner& partition) {
+  constexpr i32 kRuns = 16, kRunRows = 16;
+  const i64 n_rows = partition.sampled_rows(0);
+  if (matrix.sparse || matrix.wide_bins || values.lanes > 2 || n_rows < kRuns * kRunRows) return {};
+  u32 rows[kRuns * kRunRows];
+  for (i32 run = 0; run < kRuns; ++run) {
+    RowPartitioner::Cursor(partition, 0, run * n_rows / kRuns, kRunRows)
+        .take(rows + run * kRunRows, kRunRows);
+  }
+  WeightedPair sample[kRuns * kRunRows];
+  std::transform(rows, std::end(rows), sample, [&](u32 row) { return values.of(row); });
+  return Packing::choose(sample, std::size(sample));
+}
+
 void HistogramBuilder::sum(const BinnedMatrix& matrix, const RowValues& values,
                            const BlockColumns& used, const Block* next,
                            const RowPartitioner::Cursor& rows, i64* bins) {
@@ -275,21 +311,18 @@ void HistogramBuilder::sum(const BinnedMatrix& matrix, const RowValues& values,
   const Block& block = *used.block;
   const i64 length = matrix.offset(block.end_column) - matrix.offset(block.first_column);
   std::fill_n(bins, length * values.lanes, 0);
-  if (!matrix.sparse) backoffs_.resize(matrix.n_columns);
   const auto sum_as = [&](auto* typed) {
-    using Lanes = std::remove_pointer_t<decltype(typed)>;
-    if (matrix.sparse) {
-      vectorised([&] { sum_sparse(matrix, values, rows, chunk, typed); });
-    } else if (matrix.wide_bins) {
-      DenseAccumulator<u16, Lanes>(matrix, values, used, chunk, backoffs_.data(), typed)
-          .add_rows(rows, next);
-    } else {
-      DenseAccumulator<u8, Lanes>(matrix, values, used, chunk, backoffs_.data(), typed)
-          .add_rows(rows, next);
-    }
+    if (matrix.sparse) return vectorised([&] { sum_sparse(matrix, values, rows, chunk, typed); });
+    const FullWidthBins target(matrix, used, typed);
+    matrix.wide_bins ? sum_dense<u16>(values, used, next, rows, chunk, target)
+                     : sum_dense<u8>(values, used, next, rows, chunk, target);
   };
-  values.lanes == 2 ? sum_as(reinterpret_cast<TwoLanes*>(bins))
-                    : sum_as(reinterpret_cast<FourLanes*>(bins));
+  if (values.lanes > 2) return sum_as(reinterpret_cast<FourLanes*>(bins));
+  TwoLanes* typed = reinterpret_cast<TwoLanes*>(bins);
+  const i64 mean_length = length / (block.end_column - block.first_column);
+  if (!values.packing || rows.left() < kFewestPackedRowsPerBin * mean_length) return sum_as(typed);
+  sum_dense<u8>(values, used, next, rows, chunk,
+                PackedBins(matrix, used, typed, *values.packing, chunk.packed_bins));
 }
 
 }  // namespace gbdist

@@ -1,5 +1,5 @@
-// A chunk of a dense block's rows, copied into planes of a few columns each. A pass over one plane
-// touches only histograms that fit the first-level cache together.
+// The columns that a tree uses in a dense block, divided into planes of a few columns each. A pass
+// over one plane touches only histograms that fit the first-level cache together.
 #pragma once
 
 #include "cpu/binning/bin.h"
@@ -7,45 +7,29 @@
 
 namespace gbdist {
 
-constexpr i32 kChunkRows = 2048;
 constexpr i32 kPlaneColumns = 8;
 
 class Planes {
  public:
-  void clear() { count_ = starts_[0] = 0; }
-
-  // Shares these ascending columns of a block evenly among new planes. At most two calls between
-  // clears.
-  void add(const u8* columns, i32 n_columns);
-
-  template <typename Bin>
-  void copy_rows(const Block& block, const u32* rows, i32 size);
+  // `columns` are the matrix's, and ascend.
+  Planes(const Block& block, const i32* columns, i32 n_columns);
 
   i32 count() const { return count_; }
-  i32 width(i32 plane) const { return starts_[plane + 1] - starts_[plane]; }
-  const u8* columns(i32 plane) const { return columns_ + starts_[plane]; }
+  // A plane's columns are `width` neighbours in the list, from `first`.
+  i32 first(i32 plane) const { return plane * n_columns_ / count_; }
+  i32 width(i32 plane) const { return first(plane + 1) - first(plane); }
 
-  // [row][kPlaneColumns]
+  // Copies rows of the block to [size][kBlockColumns], with each plane's cells adjacent.
   template <typename Bin>
-  const Bin* bins(i32 plane) const {
-    return reinterpret_cast<const Bin*>(cells_[plane]);
-  }
+  void copy_rows(const u32* rows, i32 size, Bin* to) const;
+  // Where a plane's cells then start in a row.
+  i32 start(i32 plane) const { return has_gaps_ ? first(plane) : places_[first(plane)]; }
 
  private:
-  static constexpr i32 kMostPlanes = kBlockColumns / kPlaneColumns + 1;
-
-  // For planes of neighbouring columns.
-  template <typename Bin, i32 kPlanes = kMostPlanes>
-  void copy_stretches(const Block& block, const u32* rows, i32 size);
-#if defined(__x86_64__)
-  template <i32 kPairs = (kMostPlanes + 1) / 2>
-  GBDIST_AVX2 void copy_shuffled(const Block& block, const u32* rows, i32 size);
-#endif
-
-  alignas(64) u8 cells_[kMostPlanes][kChunkRows * kPlaneColumns * sizeof(u16) + 64];
-  u8 columns_[kBlockColumns];
-  i32 starts_[kMostPlanes + 1];
-  i32 count_;
+  const Block& block_;
+  i32 n_columns_, count_;
+  bool has_gaps_ = false;
+  u8 places_[kBlockColumns] = {};  // Of the listed columns, in a row of the block.
 };
 
 }  // namespace gbdist

@@ -28,6 +28,7 @@ TreeStep::TreeStep(ThreadPool& pool, const BinnedMatrix& matrix, const RowPartit
 
 void TreeStep::start_tree(const RowValues& values, const i32* columns, i32 n_columns) {
   values_ = values;
+  values_.packing = choose_packing(matrix_, values, partition_);
   cells_per_row_ = matrix_.sparse
                        ? 2.0 * matrix_.row_starts[matrix_.n_rows] / larger(matrix_.n_rows, 1ll) + 2
                        : n_columns + 2;
