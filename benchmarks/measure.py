@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from sklearn.metrics import log_loss
@@ -37,6 +38,7 @@ class Job:
     threads: int  # For each worker.
     workers: int = 1
     predict: bool = True  # Whether to time predictions too.
+    max_leaves: int | None = None  # For gbdist: grow best first, to any depth, and count the steps.
     rank: int = 0
     rendezvous: dict[str, Any] = field(default_factory=dict)
 
@@ -151,6 +153,22 @@ def _median_seconds(function: Any, argument: Any, repeats: int) -> float:
     return statistics.median(seconds)
 
 
+@contextlib.contextmanager
+def _counting_steps() -> Iterator[list[int]]:
+    """The width of each step so far. With several workers, a step is an exchange."""
+    from gbdist.backends.cpu.trainer import CpuTrainer
+
+    widths: list[int] = []
+    build = CpuTrainer.build_histograms
+
+    def counted(self: CpuTrainer, width: int) -> None:
+        widths.append(width)
+        build(self, width)
+
+    with mock.patch.object(CpuTrainer, "build_histograms", counted):
+        yield widths
+
+
 def _measure(job: Job) -> Figures:
     folder = Path(job.data)
     X = libraries.in_accepted_form(job.library, workloads.load(folder, "X_train"))
@@ -159,8 +177,11 @@ def _measure(job: Job) -> Figures:
         shard = slice(len(y) * job.rank // job.workers, len(y) * (job.rank + 1) // job.workers)
         X, y = X[shard], y[shard]
     estimator = libraries.classifier(job.library, job.trees, job.threads, X)
+    if job.max_leaves:
+        estimator.set_params(max_leaves=job.max_leaves, max_depth=None)
 
-    with _joined(job) as fit_arguments:
+    counting = _counting_steps() if job.max_leaves else contextlib.nullcontext([])
+    with _joined(job) as fit_arguments, counting as steps:
         received, resident = _received_mb(), _reset_peak_memory()
         start = time.perf_counter()
         estimator.fit(X, y, **fit_arguments)
@@ -170,6 +191,8 @@ def _measure(job: Job) -> Figures:
         }
         if job.workers > 1:
             figures["wire_mb"] = _received_mb() - received
+        if steps:
+            figures["steps"] = len(steps) / job.trees
 
     X = libraries.in_accepted_form(job.library, workloads.load(folder, "X_test"))
     figures["log_loss"] = log_loss(workloads.load(folder, "y_test"), estimator.predict_proba(X))

@@ -7,6 +7,7 @@ same repeat: above 1, gbdist is ahead.
 modes:
   fit       one process
   workers   one-thread processes over TCP on this machine, with the bytes on the wire
+  leaves    trees of 255 leaves on 200,000 x 10, in one one-thread process and in several
   scaling   tall with ten times the rows, and wide with ten times the columns
 
 A run replaces only its own workloads in the results, so the whole can be measured in parts.
@@ -16,14 +17,17 @@ import argparse
 import inspect
 import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import datasets, measure, report, tables, workloads
 from benchmarks.libraries import BINS, DEPTH, LIBRARIES, RATE, TREES
-from benchmarks.tables import MAIN_WORKLOADS, SCALED, Runs
+from benchmarks.tables import LEAVES, MAIN_WORKLOADS, SCALED, Runs
 
 # Each mode's workloads.
-MODES = {"fit": workloads.WORKLOADS, "workers": ["tall"], "scaling": SCALED}
+MODES = {"fit": workloads.WORKLOADS, "workers": ["tall"], "leaves": ["tall"], "scaling": SCALED}
+# So few rows that the exchange matters.
+LEAVES_SIZE = {"rows": 200_000, "columns": 10}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeats", type=int, default=3)
     add("--trees", type=int, default=TREES)
     add("--threads", type=int, help="for each process; default: all cores, or 1 with workers")
-    add("--workers", type=int, default=2, help="the processes of the workers mode")
+    add("--workers", type=int, default=2, help="the processes of the workers and leaves modes")
     add("--rows", type=int, help="of the generated workloads; default: their own")
     add("--columns", type=int, help="likewise")
     add("--no-predict", action="store_true", help="don't time predictions")
@@ -51,10 +55,15 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"scaling takes the workloads {', '.join(SCALED)}")
     if options.mode == "workers" and not set(options.libraries or ()) <= set(LIBRARIES[:2]):
         parser.error("workers takes the libraries gbdist and xgboost")
-    if options.mode != "workers":
-        options.workers = 1
+    if options.mode == "leaves":
+        if set(options.libraries or ()) - {"gbdist"} or options.workers < 2:
+            parser.error("leaves takes only gbdist, and at least 2 workers")
+        for key, size in LEAVES_SIZE.items():
+            setattr(options, key, getattr(options, key) or size)
+    several = options.mode in ("workers", "leaves")
+    options.workers = options.workers if several else 1
     cores = len(os.sched_getaffinity(0))
-    options.threads = options.threads or (1 if options.mode == "workers" else cores)
+    options.threads = options.threads or (1 if several else cores)
     return options
 
 
@@ -65,6 +74,8 @@ def cases(options: argparse.Namespace, name: str) -> dict[str, Path]:
     sizes = {name: size}
     if options.mode == "scaling":
         sizes[tables.tenfold(name)] = {**size, SCALED[name]: 10 * size[SCALED[name]]}
+    if options.mode == "leaves":
+        sizes[tables.divided(name)] = size
     return {label: workloads.cached(name, **size) for label, size in sizes.items()}
 
 
@@ -84,6 +95,8 @@ def run_workload(options: argparse.Namespace, name: str) -> Runs:
         job = measure.Job(
             library, str(folder), options.trees, options.threads, options.workers, predict
         )
+        if options.mode == "leaves":
+            job = replace(job, max_leaves=LEAVES, workers=1 if label == name else job.workers)
         figures = measure.run(job, options.timeout)
         runs.setdefault(label, {}).setdefault(library, []).append(figures)
         shown = "  ".join(f"{key} {value:.5g}" for key, value in figures.items())
@@ -96,14 +109,18 @@ def publish(options: argparse.Namespace, runs: Runs) -> None:
     settings = {"depth": DEPTH, "rate": RATE, "bins": BINS}
     for key in "trees", "threads", "workers", "rows", "columns":
         settings[key] = getattr(options, key)
+    if options.mode == "leaves":
+        settings |= {"depth": None, "leaves": LEAVES}
     earlier = report.published(options.out, options.mode)
     if earlier.get("settings") == settings:
         runs = earlier["runs"] | runs
     runs = {label: runs[label] for label in sorted(runs, key=_place)}
     libraries = dict.fromkeys(library for run in runs.values() for library in run)
     results = {"machine": report.machine(libraries), "settings": settings, "runs": runs}
-    table = tables.scaling(runs) if options.mode == "scaling" else tables.comparison(runs)
-    report.publish(options.out, options.mode, results, table + tables.caveat(runs))
+    table = {"scaling": tables.scaling, "leaves": tables.leaves}.get(
+        options.mode, tables.comparison
+    )
+    report.publish(options.out, options.mode, results, table(runs) + tables.caveat(runs))
     if options.mode == "fit":
         title = f"Whole fit: {options.trees} rounds at depth {DEPTH}, {options.threads} CPU threads"
         report.plot_fit_times(tables.fit_seconds(runs), title, options.out / "fit.png")

@@ -12,10 +12,12 @@ Runs = dict[str, Run]  # By workload.
 
 MAIN_WORKLOADS = ("tall", "wide", "flights")
 SCALED = {"tall": "rows", "wide": "columns"}
+LEAVES = 255
 HEADINGS = {
     "fit_s": "fit, s",
     "memory_mb": "added memory, MB",
     "wire_mb": "on the wire, MB",
+    "steps": "steps a tree",
     "log_loss": "test log loss",
     "predict_ms": f"predict {PREDICTED_ROWS:,} rows, ms",
     "one_row_us": "predict one row, µs",
@@ -32,13 +34,18 @@ _MAIN_TARGETS = [
     ("one_row_us", _XGBOOST, 1),
 ]
 _OTHER_TARGETS = [("fit_s", LIBRARIES[1:4], 1)]
-_WORKER_TARGETS = [("fit_s", _XGBOOST, 2), ("wire_mb", _XGBOOST, 2)]
+_WORKER_TARGETS = [("fit_s", _XGBOOST, 2.5), ("wire_mb", _XGBOOST, 5)]
+_MOST_STEPS = 40
 _GROWTH_LIMITS = {"fit_s": 12, "memory_mb": 11}
 _IDLE_CORES = 0.1
 
 
 def tenfold(workload: str) -> str:
     return f"{workload} x10"
+
+
+def divided(workload: str) -> str:
+    return f"{workload} on workers"
 
 
 def median(repeats: list[Figures], name: str) -> float:
@@ -107,6 +114,22 @@ def scaling(runs: Runs) -> str:
     return report.markdown(["ten times the", "library", "runs", *headings], rows)
 
 
+def _alone_and_divided(runs: Runs) -> Iterator[tuple[str, list[Figures], list[Figures]]]:
+    for workload, run in runs.items():
+        if divided(workload) in runs:
+            yield workload, run["gbdist"], runs[divided(workload)]["gbdist"]
+
+
+def leaves(runs: Runs) -> str:
+    rows = []
+    for workload, one, several in _alone_and_divided(runs):
+        figures = median(several, "steps"), median(one, "fit_s"), median(several, "fit_s")
+        cells = *map(report.number, figures), _times(ratio(several, one, "fit_s"), "fit_s")
+        rows.append([workload, str(len(one)), *cells])
+    headings = HEADINGS["steps"], "one process, s", "workers, s", "workers / one"
+    return report.markdown(["workload", "runs", *headings], rows)
+
+
 def _against_rivals(title: str, run: Run, goals: Sequence) -> Iterator[list[str]]:
     for name, rivals, least in goals:
         row = [title, HEADINGS[name].partition(", ")[0]]
@@ -126,7 +149,17 @@ def _against_itself(runs: Runs, workload: str) -> Iterator[list[str]]:
         yield [*row, "met" if value <= most else "missed"]
 
 
-def targets(fit: Runs, workers: Runs, scaling: Runs) -> str:
+def _against_one_process(runs: Runs) -> Iterator[list[str]]:
+    for workload, one, several in _alone_and_divided(runs):
+        title = f"{workload}, {LEAVES} leaves"
+        steps, value = median(several, "steps"), ratio(several, one, "fit_s")
+        row = [title, HEADINGS["steps"], "", report.number(steps), f"at most {_MOST_STEPS}"]
+        yield [*row, "met" if steps <= _MOST_STEPS else "missed"]
+        row = [title, "fit", "workers / one", _times(value, "fit_s"), "at most 1x"]
+        yield [*row, "met" if value <= 1 else "missed"]
+
+
+def targets(fit: Runs, workers: Runs, scaling: Runs, leaves: Runs | None = None) -> str:
     """Each target of the workloads that were run, against the best of its rivals."""
     rows: list[list[str]] = []
     for workload, run in fit.items():
@@ -134,6 +167,7 @@ def targets(fit: Runs, workers: Runs, scaling: Runs) -> str:
         rows += _against_rivals(workload, run, goals)
     for workload, run in workers.items():
         rows += _against_rivals(f"{workload}, processes over TCP", run, _WORKER_TARGETS)
+    rows += _against_one_process(leaves or {})
     for workload in SCALED:
         if "gbdist" in scaling.get(workload, {}):
             rows += _against_itself(scaling, workload)
