@@ -22,6 +22,8 @@ from gbdist.numerics.extension import as_bytes, native
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator
 
+_CHECKSUM_BYTES = 8
+
 
 class PackedHistograms:
     """The reduce-scatter of a step's histograms; see kernels/cpu/train/histogram/wire.h."""
@@ -45,14 +47,20 @@ class PackedHistograms:
 class BestSplits:
     """The all-reduce that leaves every rank with the best of all ranks' splits for each node."""
 
-    def __init__(self, n_nodes: int) -> None:
-        self.splits, self.room = np.empty((2, n_nodes * SPLIT.itemsize), np.uint8)
+    def __init__(self, trainer: Any, n_nodes: int) -> None:
+        self._trainer = trainer
+        size = n_nodes * SPLIT.itemsize
+        self._ours = np.empty(size + _CHECKSUM_BYTES, np.uint8)
+        self.splits, self.room = self._ours[:size], np.empty_like(self._ours)
+
+    def search(self) -> None:
+        self._trainer.search_owned(self._ours)
 
     def pack(self, distance: int) -> NDArray[np.uint8]:
-        return self.splits
+        return self._ours
 
     def merge(self, distance: int, message: NDArray[np.uint8]) -> None:
-        native.keep_better_splits(self.splits, message)
+        self._trainer.keep_better_splits(self._ours, message)
 
 
 class CpuTrainer:
@@ -145,8 +153,8 @@ class CpuTrainer:
     def find_splits(self, width: int, sums: PackedHistograms | None) -> BestSplits | None:
         if sums is None:
             return None  # With no other ranks, each histogram was searched as soon as it was built.
-        best = BestSplits(2 * width)
-        self._native.search_owned(best.splits)
+        best = BestSplits(self._native, 2 * width)
+        best.search()
         return best
 
     def apply_splits(self, width: int, splits: BestSplits | None) -> None:

@@ -2,7 +2,6 @@
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
-#include <stdexcept>
 
 #include "cpu/bindings/bindings.h"
 #include "cpu/train/lambdarank.h"
@@ -81,15 +80,11 @@ void bind_exchange(nb::class_<Trainer>& t) {
     if (self.tree.nodes.size() == 1) self.tree.set_root(self.step.exchange().root());
     self.step.search_owned();
     self.step.best_splits(as<Split>(splits));
+    append_checksum(splits.data(), 2 * self.tree.tasks.size() * sizeof(Split));
   });
-}
-
-void keep_better_splits(Output<u8> splits, Input<u8> others) {
-  if (others.size() != splits.size()) throw std::invalid_argument("malformed splits");
-  for (std::size_t i = 0; i < splits.size() / sizeof(Split); ++i) {
-    const Split& other = records<Split>(others)[i];
-    if (is_better(other, as<Split>(splits)[i])) as<Split>(splits)[i] = other;
-  }
+  t.def("keep_better_splits", [](Trainer& self, Output<u8> ours, Input<u8> theirs) {
+    self.step.exchange().keep_better_splits(ours.data(), ours.size(), theirs.data(), theirs.size());
+  });
 }
 
 void bind_leaves(nb::class_<Trainer>& t) {
@@ -123,7 +118,6 @@ void bind_training(nb::module_& module) {
   bind_exchange(trainer);
   bind_leaves(trainer);
 
-  module.def("keep_better_splits", keep_better_splits);
   module.def(
       "rank_queries",
       [](ThreadPool& pool, Input<i64> starts, Input<i64> members, Input<double> gains,

@@ -11,6 +11,7 @@ import pytest
 from gbdist.backends import open_backend
 from gbdist.backends.cpu.trainer import BestSplits, PackedHistograms
 from gbdist.backends.protocol import LocalHistograms
+from gbdist.backends.records import SPLIT
 from gbdist.distributed import DistributedError
 from gbdist.training.group import Group
 from gbdist.training.tree.exchange import find_global_splits
@@ -69,34 +70,77 @@ def test_a_step_takes_two_collectives():
     assert run_ranks(run, 5) == [1 + 2 * 4] * 5  # One is for the scale of the derivatives.
 
 
+def root_of(rank, setup):
+    """One of two ranks' trainers, and its histograms of the root."""
+    backend = open_backend(None, 1, Mock(rank=rank, world_size=2))
+    trainer = make_trainer(backend, replace(setup, distributed=True))
+    trainer.measure_derivatives()
+    trainer.round_derivatives()
+    trainer.start_tree(0, *draws_for(setup, 0))
+    trainer.build_histograms(1)
+    return trainer, trainer.pack_histograms(1)
+
+
+def with_checksum(body):
+    whole = len(body) // 8 * 8
+    total = sum(body[:whole].view(np.uint64).tolist()) + sum(body[whole:].tolist())
+    return np.append(body, np.array([total % 2**64], np.uint64).view(np.uint8))
+
+
+def flipped(message, at):
+    damaged = message.copy()
+    damaged[at] ^= 0xFF
+    return damaged
+
+
 @pytest.mark.parametrize("min_samples_leaf", [0, 5])
-def test_a_damaged_message_is_refused_or_stays_within_its_bins(min_samples_leaf):
-    setup = replace(problem(300, min_samples_leaf=min_samples_leaf), distributed=True)
-
-    def root_of(rank):
-        backend = open_backend(None, 1, Mock(rank=rank, world_size=2))
-        trainer = make_trainer(backend, setup)
-        trainer.measure_derivatives()
-        trainer.round_derivatives()
-        trainer.start_tree(0, *draws_for(setup, 0))
-        trainer.build_histograms(1)
-        return trainer, trainer.pack_histograms(1)
-
-    (_sender, theirs), (_receiver, ours) = root_of(1), root_of(0)
+@pytest.mark.parametrize("kind", ["histograms", "splits"])
+def test_a_message_that_is_cut_or_has_any_byte_damaged_is_refused(kind, min_samples_leaf):
+    ranks = [root_of(rank, problem(300, min_samples_leaf=min_samples_leaf)) for rank in (0, 1)]
+    ours, theirs = (
+        trainer.find_splits(1, sums) if kind == "splits" else sums for trainer, sums in ranks
+    )
     message = theirs.pack(1).copy()
-    ours.merge(1, message)
-    for size in range(len(message)):
-        with pytest.raises(ValueError, match="malformed histograms"):
-            ours.merge(1, message[:size].copy())
-    refused = 0
-    for at in range(len(message)):
-        damaged = message.copy()
-        damaged[at] ^= 0xFF
+    ours.merge(1, with_checksum(message[:-8]))
+    cut = [with_checksum(message[:size]) for size in range(len(message) - 8)]
+    damaged = [flipped(message, at) for at in range(len(message))]
+    for each in *cut, *damaged, message[:0], message[:7], with_checksum(message):
+        with pytest.raises(ValueError, match=f"malformed {kind}"):
+            ours.merge(1, each)
+
+
+@pytest.mark.parametrize("min_samples_leaf", [0, 5])
+def test_wrong_sizes_are_refused_even_with_a_right_checksum(min_samples_leaf):
+    setup = problem(300, min_samples_leaf=min_samples_leaf)
+    (_receiver, ours), (_sender, theirs) = root_of(0, setup), root_of(1, setup)
+    body = theirs.pack(1)[:-8]
+    refused = []
+    for at in range(len(body)):
         try:
-            ours.merge(1, damaged)
+            ours.merge(1, with_checksum(flipped(body, at)))
         except ValueError:
-            refused += 1
-    assert 0 < refused < len(message) / 4  # The other bytes are sums, which TCP checks.
+            refused.append(at)
+    assert refused[:5] == [24, 25, 26, 27, 28]  # The first record's size, and a group's widths.
+
+
+@pytest.mark.parametrize("other", [{"max_bin": 9}, {"n_columns": 30}, {"min_samples_leaf": 5}])
+def test_histograms_of_another_shape_are_refused(other):
+    _receiver, ours = root_of(0, problem(300))
+    _sender, theirs = root_of(1, problem(300, **other))
+    with pytest.raises(ValueError, match="malformed histograms"):
+        ours.merge(1, theirs.pack(1))
+
+
+@pytest.mark.parametrize("field", ["column", "bin", "missing_left"])
+@pytest.mark.parametrize("value", [-2, 1000, 2**31 - 1])
+def test_a_split_that_this_data_cannot_have_is_refused(field, value):
+    trainer, sums = root_of(0, problem(300))
+    best = trainer.find_splits(1, sums)
+    splits = np.zeros(2, SPLIT)
+    best.merge(1, with_checksum(splits.view(np.uint8)))
+    splits[field] = value
+    with pytest.raises(ValueError, match="malformed splits"):
+        best.merge(1, with_checksum(splits.view(np.uint8)))
 
 
 @pytest.mark.parametrize("reduction", [PackedHistograms, BestSplits])

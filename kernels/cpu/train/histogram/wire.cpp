@@ -13,7 +13,8 @@ namespace {
 // Few enough to share a step of one task among threads, and enough to hide the cost of a record.
 constexpr i64 kSegmentBins = 1024;
 constexpr i64 kGroupBins = 64;
-constexpr i64 kPadding = 8;  // Every number is read and written as a whole word.
+// Every number is read and written as a whole word, which at a message's end overlaps the checksum.
+constexpr i64 kPadding = sizeof(u64);
 constexpr i64 kItemsPerThread = 4;
 
 template <typename T>
@@ -30,6 +31,23 @@ void store(u8* to, T value) {
 
 void require(bool is_well_formed) {
   if (!is_well_formed) throw std::invalid_argument("malformed histograms");
+}
+
+// The sum of the whole words and of the bytes that remain.
+u64 checksum(const u8* bytes, i64 size) {
+  u64 total = 0;
+  vectorised([&total, bytes, size] {
+    u64 sum = 0;
+    for (i64 word = 0; word < size / 8; ++word) sum += load<u64>(bytes + 8 * word);
+    total = sum;
+  });
+  for (i64 at = size / 8 * 8; at < size; ++at) total += bytes[at];
+  return total;
+}
+
+bool is_intact(const u8* message, i64 size) {
+  const i64 end = size - kPadding;
+  return end >= 0 && load<u64>(message + end) == checksum(message, end);
 }
 
 // A histogram with counts has a fourth lane, for alignment.
@@ -92,7 +110,31 @@ const u8* add_group(const u8* from, const u8* end, i64* bins, i64 n_bins) {
   return from;
 }
 
+bool is_possible(const Split& split, const BinnedMatrix& matrix) {
+  if (split.column == -1) return true;
+  return split.column >= 0 && split.column < matrix.n_columns && split.bin >= 0 &&
+         split.bin < matrix.columns[split.column].n_bins &&
+         (split.missing_left == 0 || split.missing_left == 1);
+}
+
 }  // namespace
+
+i64 append_checksum(u8* message, i64 size) {
+  store(message + size, checksum(message, size));
+  return size + kPadding;
+}
+
+void HistogramExchange::keep_better_splits(u8* ours, i64 our_size, const u8* theirs,
+                                           i64 their_size) const {
+  const char* const error = "malformed splits";
+  if (their_size != our_size || !is_intact(theirs, their_size)) throw std::invalid_argument(error);
+  for (i64 at = 0; at + i64{sizeof(Split)} < our_size; at += sizeof(Split)) {
+    const Split other = load<Split>(theirs + at);
+    if (!is_possible(other, matrix_)) throw std::invalid_argument(error);
+    if (is_better(other, load<Split>(ours + at))) store(ours + at, other);
+  }
+  append_checksum(ours, our_size - kPadding);
+}
 
 // Calls visit(the group's first lane from the segment's, its bins). Unlisted columns are left out.
 template <typename Visit>
@@ -213,15 +255,15 @@ i64 HistogramExchange::pack(i32 distance, u8* message) {
     ends_[item] = to - message;
   });
   for (i64 item = 0; item < n_items; ++item) {
-    if (item > 0)
-      std::memmove(message + size, message + starts_[item], ends_[item] - starts_[item]);
-    size += ends_[item] - starts_[item];
+    const i64 length = ends_[item] - starts_[item];
+    if (item > 0) std::memmove(message + size, message + starts_[item], length);
+    size += length;
   }
-  store<u64>(message + size, 0);
-  return size + kPadding;
+  return append_checksum(message, size);
 }
 
 void HistogramExchange::add(i32 distance, const u8* message, i64 size) {
+  require(is_intact(message, size));
   choose_owners(0, ranks_.world_size - distance, 2 * distance);
   const i64 end = size - kPadding, n_records = n_tasks_ * chosen_.size();
   starts_.assign(1, owners_.size() * sizeof(Sums));

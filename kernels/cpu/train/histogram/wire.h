@@ -6,9 +6,11 @@
 // its own bins. Messages describe themselves, so the ranks need not agree on a width beforehand.
 //
 // A message has the root's sums for each owner that it serves, then a record for each task and
-// segment, then 8 bytes of padding. A record is its size (u32) and groups of up to 64 bins. A group
+// segment, then a checksum (u64). A record is its size (u32) and groups of up to 64 bins. A group
 // is the bytes that each lane needs (4 bits a lane), and unless all are 0, a bit for each bin that
 // is not empty, and the lanes of those bins. Numbers are little-endian, and may be unaligned.
+//
+// Then the ranks agree on the best splits. That message is a Split for each node, and a checksum.
 #pragma once
 
 #include <functional>
@@ -30,6 +32,9 @@ struct Segment {
   i32 owner;
   i64 most_bytes;  // Of its record.
 };
+
+// Ends `size` bytes with their checksum, and returns the size of the whole.
+i64 append_checksum(u8* message, i64 size);
 
 class HistogramExchange {
  public:
@@ -53,6 +58,9 @@ class HistogramExchange {
 
   // After the last round, the sums over all ranks.
   const Sums& root() const { return roots_[ranks_.rank]; }
+
+  // Merges another rank's message of splits into ours. Throws if it is malformed.
+  void keep_better_splits(u8* ours, i64 our_size, const u8* theirs, i64 their_size) const;
 
  private:
   void choose_owners(i32 first_behind, i32 end_behind, i32 stride);
