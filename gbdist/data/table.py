@@ -68,9 +68,12 @@ class Table:
             return whole if self.data.rows is None else whole[self.data.rows]
         if isinstance(self.data, DeferredColumns):
             return replace(self, categories=self._streamed_categories(self.data, chosen))
-        if not isinstance(self.data, dict):
-            return _read_matrix(self.data, self.names, chosen)
-        columns: dict[int, Column] = {**self.data, **self.categories}
+        numbers = self.data
+        if isinstance(numbers, np.ndarray) and self.categories:  # Their columns may hold anything.
+            numbers = dict(enumerate(numbers.T))
+        if not isinstance(numbers, dict):
+            return _read_matrix(numbers, self.names, chosen)
+        columns: dict[int, Column] = {**numbers, **self.categories}
         in_order = (columns[index] for index in range(self.n_columns))
         return _read_columns(in_order, (self.n_rows, self.n_columns), self.names, chosen)
 

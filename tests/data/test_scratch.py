@@ -1,7 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from gbdist.data import scratch
+from gbdist.data.shard import Part
+from gbdist.engines.remote.shares import take_over
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -29,3 +32,11 @@ def test_views_and_other_matrices_are_left_alone():
     for matrix in (plain, scratch.copy(plain)[:], scratch.copy(plain)[100:]):
         (whole,) = scratch.drain(matrix)
         assert whole is matrix and matrix.all()
+
+
+def test_a_part_that_is_taken_over_keeps_its_categories_when_it_gets_another():
+    X = pd.DataFrame({"city": ["Oslo", "Lima", "Oslo"], "shop": [np.nan] * 3, "size": [1, 2, 3]})
+    (part,) = take_over([[Part(X, np.ones(3))]], "auto").train
+    city, shop = part.X.with_categories([0, 1]).categories.values()
+    assert [city.levels[code] for code in city.codes] == X.city.tolist()
+    assert (shop.codes == -1).all()
