@@ -60,7 +60,7 @@ def to_onnx(estimator: Any, *, dtype: DTypeLike = "float64") -> "ModelProto":
     if dtype == np.float32:
         remedy = "Rows with such values will get other predictions. Use dtype='float64'."
         warn_if_finer_than_float32(model, remedy)
-    graph = _Graph()
+    graph = _GraphBuilder()
     scores = _add_trees(graph, model, _add_input(graph, model, dtype))
     if model.classes is None:
         _add_prediction(graph, model, scores)
@@ -70,7 +70,7 @@ def to_onnx(estimator: Any, *, dtype: DTypeLike = "float64") -> "ModelProto":
     return graph.finish(_metadata(model))
 
 
-class _Graph:
+class _GraphBuilder:
     """Collects operators, and names their results."""
 
     def __init__(self) -> None:
@@ -126,7 +126,7 @@ class _Graph:
         return self._helper.make_tensor_value_info(name, kind, shape)
 
 
-def _add_input(graph: _Graph, model: Model, dtype: np.dtype) -> str:
+def _add_input(graph: _GraphBuilder, model: Model, dtype: np.dtype) -> str:
     """The input in float64, with categories as codes.
 
     A runtime may truncate a value before it looks it up in a set, and so take 1.5 for category 1.
@@ -164,7 +164,7 @@ def _input_values(model: Model, feature: int, dtype: np.dtype) -> np.ndarray:
     return values.astype(np.float64)
 
 
-def _add_search(graph: _Graph, column: str, values: np.ndarray) -> str:
+def _add_search(graph: _GraphBuilder, column: str, values: np.ndarray) -> str:
     """The position in `values` of each cell of `column`, or NaN: an unrolled binary search."""
     levels = max(1, (len(values) - 1).bit_length())
     order = np.argsort(values)
@@ -180,7 +180,7 @@ def _add_search(graph: _Graph, column: str, values: np.ndarray) -> str:
     return graph.add("Where", found, graph.add("Gather", codes, position), np.array(np.nan))
 
 
-def _add_trees(graph: _Graph, model: Model, matrix: str) -> str:
+def _add_trees(graph: _GraphBuilder, model: Model, matrix: str) -> str:
     # The operator has no base score. Putting it in the first trees keeps gbdist's order of sums.
     base = model.forest.base_score
     forest = Forest.concatenate([constant_round(base), model.best_forest])
@@ -255,7 +255,7 @@ def _check_size(n_bytes: int) -> None:
         )
 
 
-def _add_prediction(graph: _Graph, model: Model, scores: str) -> None:
+def _add_prediction(graph: _GraphBuilder, model: Model, scores: str) -> None:
     n_outputs = model.forest.n_outputs
     if model.link == "exp":
         scores = graph.add("Exp", scores)
@@ -264,7 +264,7 @@ def _add_prediction(graph: _Graph, model: Model, scores: str) -> None:
     graph.output("prediction", scores, np.float64, n_outputs)
 
 
-def _add_classes(graph: _Graph, classes: np.ndarray, link: str, scores: str) -> None:
+def _add_classes(graph: _GraphBuilder, classes: np.ndarray, link: str, scores: str) -> None:
     if link == "sigmoid":  # That is the softmax of 0 and the score, which is exact in both tails.
         scores = graph.add("Pad", scores, np.array([0, 1, 0, 0]))
     labels = _labels(classes)
