@@ -3,6 +3,7 @@
 Every method only enqueues work on the communicator's stream.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ _OPS = {"sum": 0, "max": 2, "min": 3}
 _TYPES = {"i1": 0, "u1": 1, "i4": 2, "u4": 3, "i8": 4, "u8": 5, "f2": 6, "f4": 7, "f8": 8}
 _TYPES |= {"b1": _TYPES["u1"], "c8": _TYPES["f4"], "c16": _TYPES["f8"]}
 _BYTES = _TYPES["u1"]
+_INT64 = np.dtype(np.int64)
 
 # In the order of Fold in kernels/cuda/runtime/bitwise.cu.
 FOLDS = ("and", "or", "xor", "sum", "min", "max")
@@ -29,9 +31,14 @@ _BLOCK = 256
 _ALIGNMENT = 256
 
 
+@functools.lru_cache(maxsize=256)
+def _nccl_type(dtype: np.dtype) -> int | None:
+    return _TYPES.get(dtype.str[1:])
+
+
 def is_native(dtype: np.dtype, op: str) -> bool:
     """Whether NCCL has this reduction itself."""
-    return op in _OPS and dtype.str[1:] in _TYPES
+    return op in _OPS and _nccl_type(dtype) is not None
 
 
 def check_reducible(dtype: np.dtype, op: str) -> None:
@@ -49,6 +56,11 @@ class DeviceCollectives:
         folds = device.load_module("bitwise")
         self._folds = {np.dtype(name): folds.kernel(f"fold_{name}") for name in _FOLD_TYPES}
         self._repack = device.load_module("repack").kernel("repack")
+
+    def is_own_integers(self, array: DeviceArray, op: str) -> bool:
+        """Whether this is contiguous int64 on our GPU, which NCCL reduces by `op` as it is."""
+        is_here = array.device.index == self._device.index
+        return is_here and array.is_contiguous and array.dtype == _INT64 and op in _OPS
 
     def allreduce(self, array: DeviceArray, op: str) -> None:
         packed = self._pack(array)
@@ -107,7 +119,7 @@ class DeviceCollectives:
 
     def _reduce(self, collective: str, source: DeviceArray, target: DeviceArray, op: str) -> None:
         if count := target.size * (2 if target.dtype.kind == "c" else 1):
-            args = (source.ptr, target.ptr, count, _TYPES[target.dtype.str[1:]], _OPS[op])
+            args = (source.ptr, target.ptr, count, _nccl_type(target.dtype), _OPS[op])
             self.stream.collective(collective, (source, target), *args)
 
     def _gather_and_fold(self, array: DeviceArray, op: str) -> None:

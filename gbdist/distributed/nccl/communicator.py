@@ -159,8 +159,7 @@ class NcclDeviceCommunicator(Communicator):
         self._enqueue(f"allgather of {part.nbytes}", part.view(np.uint8), work)
 
     def _enqueue(self, call: str, source: gpu.DeviceArray, work: Callable[[], None]) -> None:
-        borrowed = gpu.BorrowedArray(source.device, source)
-        self._executor.call(self._plan_on_gpu(call, borrowed, lambda _: work(), is_plain=True))
+        self._executor.call(self._plan_enqueue(call, source, lambda _: work(), is_plain=True))
 
     # Forming groups.
 
@@ -307,13 +306,16 @@ class NcclDeviceCommunicator(Communicator):
         if not gpu.is_device_array(buffer):
             return super()._plan_allreduce(buffer, op)
         collectives = self._require_open()
-        borrowed = arguments.borrow(collectives.stream.device, buffer, writable=True, op=op)
-        array = borrowed.array
 
         def run(deadline: Deadline) -> Any:
             collectives.allreduce(array, op)
             return buffer
 
+        # Every step of a tree comes this way, with an array that needs none of `borrow`'s checks.
+        if type(array := buffer) is gpu.DeviceArray and collectives.is_own_integers(array, op):
+            return self._plan_enqueue(f"allreduce({op}) of {array.size}", array, run, is_plain=True)
+        borrowed = arguments.borrow(collectives.stream.device, buffer, writable=True, op=op)
+        array = borrowed.array
         is_plain = array.is_contiguous and is_native(array.dtype, op)
         return self._plan_on_gpu(
             f"allreduce({op}) of {array.size}", borrowed, run, is_plain=is_plain
@@ -370,24 +372,32 @@ class NcclDeviceCommunicator(Communicator):
         *,
         is_plain: bool = False,
     ) -> Operation[T]:
-        """`is_plain` says that `work` allocates nothing, so that CUDA cannot block it."""
+        """Like `_plan_enqueue`, in order with the work of the library that owns the array."""
         stream = self.stream
-        call = f"{call} {dtype_name(borrowed.array.dtype)} on the GPU"
 
         def steps(deadline: Deadline) -> T:
-            if self._check_collectives:
-                self._collectives.agree(call, deadline)
             if borrowed.ready is not None:
                 stream.after(borrowed.ready)
             result = work(deadline)
-            self._device_bytes += borrowed.array.nbytes
             if borrowed.is_foreign:
                 # Its owner's own wait would have no deadline, and would not see NCCL's errors.
                 stream.synchronize()
             return result
 
+        return self._plan_enqueue(call, borrowed.array, steps, is_plain=is_plain)
+
+    def _plan_enqueue(
+        self, call: str, array: gpu.DeviceArray, work: Callable[[Deadline], T], *, is_plain: bool
+    ) -> Operation[T]:
+        """`is_plain` says that `work` allocates nothing, so that CUDA cannot block it."""
+        stream = self.stream
+        call = f"{call} {dtype_name(array.dtype)} on the GPU"
+
         def run(deadline: Deadline) -> T:
-            return stream.within(deadline, lambda: steps(deadline))
+            if self._check_collectives:
+                self._collectives.agree(call, deadline)
+            self._device_bytes += array.nbytes
+            return stream.within(deadline, work, deadline)
 
         return Operation(call, run, inline=is_plain and stream.nccl_comm.nonblocking)
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, Self
 
 from gbdist.distributed.errors import DistributedError
@@ -146,7 +147,7 @@ class NcclComm:
         self._await_ready(deadline)  # In blocking mode too, which NCCL_COMM_BLOCKING=0 overrides.
 
     def _await_ready(self, deadline: Deadline) -> None:
-        poll(lambda: self.is_ready(deadline), deadline)
+        poll(partial(self.is_ready, deadline), deadline)
 
     def _result_of(self, function: Callable[..., Any], *args: Any) -> int:
         with self._lock:

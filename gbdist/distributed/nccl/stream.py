@@ -49,15 +49,15 @@ class GroupStream(Stream):
         # The last collective's position in the stream, until the host has seen it finish.
         self._unfinished_collective: int | None = None
 
-    def within(self, deadline: Deadline, work: Callable[[], T]) -> T:
+    def within(self, deadline: Deadline, work: Callable[..., T], *args: Any) -> T:
         """Run `work`, with all its waits on this stream under one operation's deadline."""
         self._thread.deadline = deadline
         try:
-            return work()
+            return work(*args)
         finally:
             self._thread.deadline = None
 
-    def collective(self, name: str, uses: object, *args: int) -> None:
+    def collective(self, name: str, uses: object, *args: Any) -> None:
         """Enqueue one of NCCL's collectives, from inside `within`."""
         assert self._thread.deadline is not None
         self._refuse_in_capture("run a collective")

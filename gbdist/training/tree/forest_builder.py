@@ -82,7 +82,8 @@ class ForestBuilder:
 
 def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
     """Joins records as bytes; NumPy would copy them field by field, ten times slower."""
-    return np.frombuffer(bytearray().join(part.tobytes() for part in parts), parts[0].dtype)
+    opaque = np.dtype((np.void, parts[0].itemsize))
+    return np.concatenate([part.view(opaque) for part in parts]).view(parts[0].dtype)
 
 
 def _convert(trees: list[GrownTree], columns: Columns) -> _TreeBatch:
