@@ -17,6 +17,7 @@ from benchmarks import report
 from benchmarks.gpu_check import data
 from benchmarks.gpu_check.stage import Outcome, Stage, StageError, is_rehearsal
 from gbdist import gpu
+from gbdist.backends.cuda.trainer import CudaTrainer
 from gbdist.gpu.runtime import load_cupy
 from tests.gpu.arrays import to_host
 
@@ -27,7 +28,6 @@ _REPEATED = {
     "depthwise": {"n_estimators": 10},
     "best first": {"n_estimators": 5, "max_leaves": 63, "subsample": 0.7, "colsample_bynode": 0.7},
 }
-_AFTER_ALLREDUCE = "scan_columns"  # The first kernel to read a level's summed histograms.
 
 
 def beside_xgboost(stage: Stage, workload: str) -> None:
@@ -207,18 +207,13 @@ def _free_memory_samples(device: gpu.Device) -> Iterator[list[int]]:
         watcher.join()
 
 
-@contextlib.contextmanager
-def _wait_on_each_level() -> Iterator[None]:
-    launch, waits = gpu.Stream.launch, 0
+def _wait_on_each_level() -> contextlib.AbstractContextManager:
+    """End a graph and wait, where ranks with `needs_sync` would: before each level's search."""
+    find_splits = CudaTrainer.find_splits
 
-    def wait_and_launch(stream: gpu.Stream, kernel: gpu.Kernel, *args: Any, **more: Any) -> None:
-        nonlocal waits
-        if kernel.name == _AFTER_ALLREDUCE:
-            waits += 1
-            stream.synchronize()
-        launch(stream, kernel, *args, **more)
+    def wait_and_find(trainer: CudaTrainer, *args: Any) -> Any:
+        trainer._queue.flush()
+        trainer._stream.synchronize()
+        return find_splits(trainer, *args)
 
-    with mock.patch.object(gpu.Stream, "launch", wait_and_launch):
-        yield
-    if not waits:
-        raise RuntimeError(f"The fit never launched {_AFTER_ALLREDUCE}, so it made no wait.")
+    return mock.patch.object(CudaTrainer, "find_splits", wait_and_find)

@@ -10,14 +10,18 @@ import numpy as np
 
 from benchmarks import libraries, report
 from benchmarks.gpu_check import data
+from benchmarks.gpu_check.runner import DISABLE
 from benchmarks.gpu_check.stage import Stage, is_rehearsal
 from gbdist import gpu
+from gbdist.gpu import features
 from gbdist.model.forest import Forest
 
 
 def measure(stage: Stage) -> None:
+    # The kernels of a graph have no launches of their own to time.
+    plain = {DISABLE: ",".join([*features.disabled(), "cuda_graphs"])}
     for workload in ("tall", "wide"):
-        (found,) = stage.call(profile, {"folder": data.prepare(stage, workload)})
+        (found,) = stage.call(profile, {"folder": data.prepare(stage, workload)}, **plain)
         stage.outcome.timings[workload] = found
         totals = {key: report.number(value) for key, value in found.items() if key != "kernels"}
         columns = ["launches", "ms", "share_of_kernels", "gb_per_s", "share_of_bandwidth"]

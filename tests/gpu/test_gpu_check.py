@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks import report
 from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import build, plan, record, runner
+from benchmarks.gpu_check import build, fast_paths, plan, record, runner
 from benchmarks.gpu_check.plan import Entry
 from benchmarks.gpu_check.stage import Outcome, OutOfTime, Stage, StageError, Unavailable
 from gbdist.gpu import features
@@ -171,6 +171,28 @@ def test_a_failure_is_retried_with_each_mechanism_off(machine, monkeypatch, fail
     found = written["stages"]["fit"]
     assert (status, found["status"], found["at_fault"]) == (1, "failed", at_fault)
     assert settings[:3] == ["", "first", "second"] and note in " ".join(found["notes"])
+
+
+def test_every_mechanism_has_a_workload_that_compares_it_with_the_plain_path():
+    assert features.FEATURES.keys() <= fast_paths.COMPARISONS.keys()
+
+
+@pytest.mark.parametrize("fault", ["", "not all the same", "was not used"])
+def test_a_fast_path_must_be_used_and_give_the_same_bits(gpus, log, monkeypatch, fault):
+    def job(_):
+        is_fast = features.is_enabled("cuda_graphs")
+        if is_fast and fault != "was not used":
+            statuses({"stages": {}})
+        return is_fast and fault == "not all the same"
+
+    comparison = fast_paths.Comparison(lambda: job, witness="statuses")
+    monkeypatch.setattr(features, "FEATURES", {"cuda_graphs": ""})
+    monkeypatch.setitem(fast_paths.COMPARISONS, "cuda_graphs", comparison)
+    monkeypatch.setattr(Stage, "call", lambda _, function, call: [function(**call)])
+    outcome = runner.run_stage(plan.STAGES["fast_paths"], Stage(60, log))
+    assert [fault in problem for problem in outcome.problems] == [True] * bool(fault)
+    assert outcome.at_fault == ["cuda_graphs"] * (fault == "not all the same")
+    assert outcome.timings["cuda_graphs"]["speed_over_plain"] > 0
 
 
 def test_the_deadline_kills_a_child_and_what_it_started(log):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_check import plan
+from gbdist.gpu.features import FEATURES
 from tests.gpu.rehearsal import OfflineMachine
 
 # A few tests of each kind. Every test file is collected all the same.
@@ -60,6 +61,7 @@ def test_one_command_builds_and_checks_and_a_second_piece_adds_to_its_record(tmp
     assert len({fit["fingerprint"] for fit in record["timings"]["fit"].values()}) == 1
     assert "XGBoost is not installed, so gbdist was timed alone" in stages["tall"]["notes"]
     assert "build_histograms" in record["timings"]["kernels"]["tall"]["kernels"]
+    assert record["timings"]["fast_paths"].keys() == FEATURES.keys()
     reasons = " ".join(stages["tests"]["skip_reasons"])
     for words in "polars is not", "needs 2 real GPUs", "CuPy needs a real GPU", "PyTorch needs a":
         assert words in reasons

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from benchmarks import traffic, workloads
+from gbdist import GBDistRegressor
 from gbdist.backends.cuda import histograms
 from gbdist.backends.records import SPLIT
+from gbdist.distributed.nccl.stream import GroupStream
 from gbdist.gpu import features
 from gbdist.training.group import Group
 from gbdist.training.tree.exchange import find_global_splits
@@ -120,6 +122,25 @@ def test_a_rank_sends_about_half_of_an_allreduce(emulator, any_saving, monkeypat
     assert plain["share_of_allreduce"] == pytest.approx(1, abs=0.001)
     assert 0.5 < scattered["share_of_allreduce"] < 0.51
     assert scattered["collectives"] == plain["collectives"] + 3
+
+
+@pytest.mark.gpus(2)
+def test_graphs_wait_for_a_scatter_under_needs_sync(emulator, any_saving, monkeypatch):
+    behind, launch_graph = [], GroupStream.launch_graph
+
+    def note(stream, graph):
+        launch_graph(stream, graph)
+        behind.append(stream._unfinished_collective is not None)
+
+    def fit(comm):
+        own = X[comm.rank :: 2]
+        GBDistRegressor(n_estimators=2, max_depth=3, max_bin=8).fit(own, own[:, 0], comm=comm)
+
+    X = np.random.default_rng(0).random((64, 4))
+    monkeypatch.setattr(GroupStream, "launch_graph", note)
+    run_ranks(fit, 2, "nccl", needs_sync=True)
+    assert emulator.counters.kernels["pack_histograms"] and len(behind) == 2 * 8
+    assert not any(behind)
 
 
 def divide(sizes, n_ranks=8, depth=8):
