@@ -2,7 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from gbdist.backends.cpu import CpuBackend
+from gbdist.backends.gpu_protocol import Upload
 from gbdist.backends.protocol import Backend
 
 if TYPE_CHECKING:
@@ -25,3 +28,14 @@ def open_backend(
     from gbdist.backends.cuda import CudaBackend
 
     return CudaBackend(device, n_threads, comm, timeout)
+
+
+def start_upload(
+    device: int, matrix: np.ndarray, n_threads: int, timeout: "Timeout"
+) -> Upload | None:
+    """Begin to copy a matrix to GPU ``device``, unless it would take too much of its memory."""
+    from gbdist.backends.cuda.backend import stream_for
+    from gbdist.backends.cuda.upload import CudaUpload, has_room_for
+
+    stream = stream_for(device, None, timeout)
+    return CudaUpload(stream, matrix, n_threads) if has_room_for(stream.device, matrix) else None

@@ -14,6 +14,13 @@ FEATURES = {
     "scatter_histograms": "a reduce-scatter of large histograms, which divides the split search",
     "cuda_graphs": "replaying a tree's launches as CUDA graphs",
     "leaf_lookahead": "opening several likely leaves in one step of a tree with max_leaves",
+    "early_upload": "sending raw rows that fit to the GPU once, beside the checks of the labels",
+    "overlapped_upload": "filling pinned memory on several threads, ahead of the GPU's work",
+    "device_edges": "finding the bin edges of host rows on the GPU",
+    "device_refit": "choosing the digits of the leaves' quantiles on the GPU",
+    "device_metrics": "AUC, average precision and NDCG on the GPU",
+    "resident_forest": "a compact forest that stays on the GPU between predictions",
+    "device_link": "applying a prediction's link on the GPU",
 }
 
 _inherited: ContextVar[frozenset[str]] = ContextVar("gbdist_disabled", default=frozenset())

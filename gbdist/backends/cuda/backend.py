@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,13 @@ from gbdist.backends.cuda.edges import CudaEdgeFinder
 from gbdist.backends.cuda.evaluator import CudaEvaluator
 from gbdist.backends.cuda.lambdarank import CudaLambdaRank
 from gbdist.backends.cuda.matrix import hash_rows, to_host
+from gbdist.backends.cuda.order.curves import CudaCurveSums
+from gbdist.backends.cuda.order.ndcg import CudaNdcgSum
+from gbdist.backends.cuda.order.quantiles import CudaLeafQuantiles
+from gbdist.backends.cuda.predict.results import cupy_results, host_results
 from gbdist.backends.cuda.trainer import CudaTrainer
+from gbdist.backends.cuda.upload import stage_on
+from gbdist.backends.gpu_protocol import ClassWeights
 from gbdist.backends.protocol import (
     Batch,
     BinArrays,
@@ -34,10 +39,13 @@ from gbdist.data.matrix import DeviceMatrix, Matrix, MatrixSize
 from gbdist.distributed.timeouts import Timeout, resolve_timeout
 from gbdist.gpu import Device, Stream
 from gbdist.model.forest import Forest
+from gbdist.model.results import ResultForm
 from gbdist.numerics import hashing
 
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator
+
+T = TypeVar("T")
 
 _MOST_HISTOGRAM_BYTES = 2 << 30
 
@@ -56,8 +64,10 @@ class CudaBackend:
         comm: "Communicator | None" = None,
         timeout: Timeout = None,
     ) -> None:
-        self.stream = _stream_for(device, comm, timeout)
+        self.stream = stream_for(device, comm, timeout)
         self.n_threads = n_threads
+        self._host = CpuBackend(n_threads)
+        stage_on(self._host.pool, self.stream)
         self._made: weakref.WeakSet[object] = weakref.WeakSet()
 
     @property
@@ -68,11 +78,10 @@ class CudaBackend:
         if isinstance(matrix, DeviceMatrix):
             return binning.survey(self.stream, matrix, limit)
         # The host reads its own memory faster than it could send it over a second time.
-        with closing(CpuBackend(self.n_threads)) as host:
-            return host.survey(matrix, limit)
+        return self._host.survey(matrix, limit)
 
     def device_edge_finder(self) -> CudaEdgeFinder:
-        return CudaEdgeFinder(self.stream)
+        return CudaEdgeFinder(self.stream, self.n_threads)
 
     def to_host(self, matrix: Matrix) -> Any:
         return to_host(self.stream, matrix) if isinstance(matrix, DeviceMatrix) else matrix
@@ -89,8 +98,7 @@ class CudaBackend:
         size: MatrixSize,
         arrays: BinArrays | None = None,
     ) -> BinnedData:
-        storage = binning.bin_batches(self.stream, batches, bins, size)
-        self._made.add(storage)
+        storage = self._own(binning.bin_batches(self.stream, batches, bins, size))
         if arrays is not None:
             binning.save(self.stream, storage, arrays)
         return BinnedData(bins, size, storage)
@@ -106,24 +114,40 @@ class CudaBackend:
     def trainer(
         self, data: BinnedData, rows: TrainingRows, loss: LossSpec, tree: TreeSpec
     ) -> CudaTrainer:
-        trainer = CudaTrainer(self.stream, data, rows, loss, tree)
-        self._made.add(trainer)
-        return trainer
+        return self._own(CudaTrainer(self.stream, data, rows, loss, tree))
 
     def lambdarank(self, trainer: Trainer, queries: Queries) -> CudaLambdaRank:
-        gradients = CudaLambdaRank(self.stream, trainer.objective_buffers(), queries)
-        self._made.add(gradients)
-        return gradients
+        return self._own(CudaLambdaRank(self.stream, trainer.objective_buffers(), queries))
 
     def evaluator(
         self, matrix: Matrix, labels: Floats, weights: Floats | None, scores: Floats
     ) -> CudaEvaluator:
-        evaluator = CudaEvaluator(self.stream, matrix, labels, weights, scores)
-        self._made.add(evaluator)
-        return evaluator
+        return self._own(CudaEvaluator(self.stream, matrix, labels, weights, scores))
+
+    def leaf_quantiles(self, trainer: CudaTrainer) -> CudaLeafQuantiles:
+        return self._own(CudaLeafQuantiles(self.stream, trainer.launch_on_rows))
+
+    def curve_sums(self, evaluator: CudaEvaluator, weights: ClassWeights) -> CudaCurveSums:
+        labels, scores = evaluator.labels, evaluator.raw_scores
+        return self._own(CudaCurveSums(self.stream, labels, scores, weights))
+
+    def ndcg_sum(self, evaluator: CudaEvaluator, queries: Queries, weights: Floats) -> CudaNdcgSum:
+        return self._own(CudaNdcgSum(self.stream, evaluator.raw_scores, queries, weights))
 
     def predict(self, forest: Forest, matrix: Matrix, margins: Floats | None = None) -> Floats:
         return device_forest.predict(self.stream, forest, matrix, margins)
+
+    def results(
+        self,
+        forest: Forest,
+        matrix: Matrix,
+        margins: Floats | None,
+        form: ResultForm,
+        *,
+        as_cupy: bool,
+    ) -> Any:
+        make = cupy_results if as_cupy else host_results
+        return make(self.stream, forest, matrix, margins, form)
 
     def apply(self, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:
         return device_forest.apply(self.stream, forest, matrix)
@@ -138,10 +162,16 @@ class CudaBackend:
         # A traceback can keep a trainer alive for long after its fit, but not its memory.
         for made in list(self._made):
             vars(made).clear()
-        vars(self).pop("stream", None)
+        if stream := vars(self).pop("stream", None):
+            stream.host_copy = np.copyto  # A communicator's stream outlives the threads.
+        self._host.close()
+
+    def _own(self, made: T) -> T:
+        self._made.add(made)
+        return made
 
 
-def _stream_for(device: int, comm: Any, timeout: Timeout) -> Stream:
+def stream_for(device: int, comm: Any, timeout: Timeout) -> Stream:
     if comm is not None and comm.backend == "nccl":
         if comm.device != device:
             raise ValueError(

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gbdist.backends.cuda.launching import WARP, ceil_div, launch_over, power_of_two_above, round_up
-from gbdist.backends.cuda.matrix import CHUNK_BYTES, chunks, resident
+from gbdist.backends.cuda.matrix import CHUNK_BYTES, Backlog, chunks, resident
 from gbdist.backends.cuda.records import BINNED_ROWS, RAW_CHUNK, Argument
 from gbdist.backends.protocol import Batch, BinArrays, Bins, Survey
 from gbdist.data.matrix import DeviceMatrix, MatrixSize
@@ -52,13 +52,13 @@ def bin_batches(
     kernel = stream.device.load_module("bin").kernel(
         "bin_sparse" if size.is_sparse else "bin_dense"
     )
-    chunk = Argument.of(
-        RAW_CHUNK,
-        columns=stream.to_device(columns),
-        edges=stream.to_device(bins.edges),
-        n_extra=n_extra,
-        row_threads=binned.row_threads,
-    )
+    fixed = {
+        "columns": stream.to_device(columns),
+        "edges": stream.to_device(bins.edges),
+        "n_extra": n_extra,
+        "row_threads": binned.row_threads,
+    }
+    backlog = Backlog(stream)
     first_row = first_cell = 0
     for matrix, extra in batches:
         n_rows, n_columns, n_stored = MatrixSize.of(matrix)
@@ -71,10 +71,16 @@ def bin_batches(
             stream.upload(binned.record.targets["row_starts"][first_row : end_row + 1], starts)
         for rows, raw in chunks(stream, matrix, n_extra):
             extra_bins = None if extra is None else stream.to_device(extra[:, rows])
-            chunk.update(matrix=raw, extra_bins=extra_bins, first_row=first_row + rows.start)
+            own = {"matrix": raw, "extra_bins": extra_bins, "first_row": first_row + rows.start}
             n_items = (rows.stop - rows.start) * (binned.row_words or binned.row_threads)
-            launch_over(stream, kernel, n_items, chunk, binned.record)
+            launch_over(
+                stream, kernel, n_items, Argument.of(RAW_CHUNK, **fixed, **own), binned.record
+            )
+            backlog.add_chunk()
+        if isinstance(matrix, DeviceMatrix):  # It is read where it is, and the next may replace it.
+            stream.synchronize()
         first_row, first_cell = end_row, end_cell
+    stream.synchronize()  # Frees the last chunk for the trainer.
     return binned
 
 

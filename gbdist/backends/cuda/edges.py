@@ -5,6 +5,7 @@ import numpy as np
 from gbdist.backends.cuda.launching import BLOCK, launch_over, load_kernels
 from gbdist.backends.cuda.matrix import resident
 from gbdist.backends.cuda.records import EDGE_SEARCH, Argument
+from gbdist.backends.host_edges import HostEdgeFinder
 from gbdist.backends.protocol import Edges, Integers, Sample
 from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.gpu import DeviceArray, Stream
@@ -14,8 +15,9 @@ CELLS_AT_ONCE = 2**23
 
 
 class CudaEdgeFinder:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, n_threads: int) -> None:
         self._stream = stream
+        self._n_threads = n_threads
         names = "gather_float32 gather_float64 find_edges_float32 find_edges_float64"
         self._kernels = load_kernels(stream, "edges", names)
 
@@ -27,11 +29,14 @@ class CudaEdgeFinder:
 
     def copy_columns(self, sample: Sample, columns: Integers) -> DeviceArray:
         stream, n_rows = self._stream, sum(len(rows) for _, rows in sample.parts)
+        if not any(isinstance(matrix, DeviceMatrix) for matrix, _ in sample.parts):
+            with HostEdgeFinder(self._n_threads) as host:
+                return stream.to_device(host.copy_columns(sample, columns))
         values, start = stream.device.empty((len(columns), n_rows), sample.dtype), 0
         for matrix, rows in sample.parts:
             if isinstance(matrix, DeviceMatrix):
                 self._gather(matrix[rows], columns, values, start)
-            else:  # Other batches, or other ranks' rows, are on a device.
+            else:  # Other batches are on the device.
                 self._gather(matrix[np.ix_(rows, columns)], np.arange(len(columns)), values, start)
             start += len(rows)
         return values

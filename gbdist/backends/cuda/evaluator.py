@@ -23,21 +23,21 @@ class CudaEvaluator:
         self._add_trees = stream.device.load_module("predict").kernel("add_trees")
         self._sum_metric = stream.device.load_module("metrics").kernel("sum_metric")
         self._matrix = resident(stream, matrix)
-        self._labels = stream.to_device(labels)
+        self.labels = stream.to_device(labels)
         self._weights = None if weights is None else stream.to_device(weights)
-        self._scores = stream.to_device(np.broadcast_to(scores, (len(scores), len(labels))))
+        self.raw_scores = stream.to_device(np.broadcast_to(scores, (len(scores), len(labels))))
         self._uploads = UploadBuffer(stream, _ROUND_BYTES)
 
     def add_trees(self, forest: Forest) -> None:
-        trees, scores = upload_forest(self._uploads, forest), self._scores
-        launch_over(self._stream, self._add_trees, scores.size, trees, self._matrix, scores)
+        trees, scores = upload_forest(self._uploads, forest), self.raw_scores
+        launch_over(self._stream, self._add_trees, scores.size, trees, self._matrix, None, scores)
 
     def sum_metric(self, metric: np.ndarray, quantiles: Floats) -> Integers:
         levels, limbs = self._uploads.upload(quantiles, np.zeros(EXACT_LIMBS, np.int64))
-        n_rows = len(self._labels)
-        rows = (self._labels, self._weights, self._scores, np.int64(n_rows))
+        n_rows = len(self.labels)
+        rows = (self.labels, self._weights, self.raw_scores, np.int64(n_rows))
         launch_over(self._stream, self._sum_metric, n_rows, metric, levels, *rows, limbs)
         return self._stream.download(limbs)
 
     def scores(self) -> Floats:
-        return self._stream.download(self._scores)
+        return self._stream.download(self.raw_scores)

@@ -1,14 +1,17 @@
 """A finished forest on the device, and the rows that go down it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.cuda.launching import UploadBuffer, launch_over
 from gbdist.backends.cuda.matrix import CHUNK_BYTES, chunks
+from gbdist.backends.cuda.predict.resident import resident_forest
 from gbdist.backends.cuda.records import BIN_VALUES, DEVICE_FOREST, Argument
-from gbdist.backends.protocol import BinnedData, Floats
+from gbdist.backends.protocol import BinnedData, Buffer, Floats
 from gbdist.data.matrix import Matrix
-from gbdist.gpu import Stream
+from gbdist.gpu import DeviceArray, Kernel, Stream, features
 from gbdist.model.forest import Forest
 
 
@@ -25,14 +28,35 @@ def upload_forest(buffer: UploadBuffer, forest: Forest) -> Argument:
     )
 
 
-def predict(stream: Stream, forest: Forest, matrix: Matrix, margins: Floats | None) -> Floats:
-    kernel = stream.device.load_module("predict").kernel("add_trees")
+def _for_prediction(stream: Stream, forest: Forest, name: str) -> tuple[Kernel, Argument, Buffer]:
+    """The kernel that does `name` with the forest, the forest's record, and its base score."""
+    module = stream.device.load_module("predict")
+    if features.is_enabled("resident_forest"):
+        copy = resident_forest(stream, forest)
+        return module.kernel(f"{name}_compact"), copy.record, copy.base_score
     trees = upload_forest(UploadBuffer(stream), forest)
+    return module.kernel(name), trees, stream.to_device(forest.base_score)
+
+
+def scored_chunks(
+    stream: Stream, forest: Forest, matrix: Matrix, margins: Floats | None, result_bytes: int = 0
+) -> Iterator[tuple[slice, DeviceArray]]:
+    """Like `chunks`, but with each run's (outputs, rows) raw scores."""
+    kernel, trees, base_score = _for_prediction(stream, forest, "add_trees")
+    for rows, raw in chunks(stream, matrix, 8 * forest.n_outputs + result_bytes):
+        if margins is None:
+            scores = stream.device.empty((forest.n_outputs, rows.stop - rows.start), np.float64)
+        else:
+            scores, base_score = stream.to_device(margins[:, rows]), None
+        launch_over(stream, kernel, scores.size, trees, raw, base_score, scores)
+        yield rows, scores
+
+
+def predict(stream: Stream, forest: Forest, matrix: Matrix, margins: Floats | None) -> Floats:
     result = np.empty((forest.n_outputs, matrix.shape[0]))
-    result[:] = forest.base_score[:, None] if margins is None else margins
-    for rows, raw in chunks(stream, matrix, 8 * forest.n_outputs):
-        scores = stream.to_device(result[:, rows])
-        launch_over(stream, kernel, scores.size, trees, raw, scores)
+    if margins is not None:
+        margins = np.broadcast_to(margins, result.shape)
+    for rows, scores in scored_chunks(stream, forest, matrix, margins):
         stream.download(scores, result[:, rows])
     return result
 
@@ -52,8 +76,7 @@ def replay(stream: Stream, forest: Forest, data: BinnedData, scores: Floats) -> 
 
 
 def apply(stream: Stream, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:
-    kernel = stream.device.load_module("predict").kernel("find_leaves")
-    trees = upload_forest(UploadBuffer(stream), forest)
+    kernel, trees, _ = _for_prediction(stream, forest, "find_leaves")
     result = np.empty((matrix.shape[0], forest.n_trees), np.int32)
     for rows, raw in chunks(stream, matrix, 4 * forest.n_trees):
         leaves = stream.device.empty(result[rows].T.shape, np.int32)

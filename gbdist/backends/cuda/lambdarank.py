@@ -5,16 +5,18 @@ import numpy as np
 from gbdist.backends.cuda.launching import launch_over, load_kernels
 from gbdist.backends.cuda.records import RANKING, Argument
 from gbdist.backends.protocol import Floats, ObjectiveBuffers, Queries
-from gbdist.gpu import Stream
+from gbdist.gpu import DeviceArray, Stream
 
 
-class CudaLambdaRank:
-    def __init__(self, stream: Stream, buffers: ObjectiveBuffers, queries: Queries) -> None:
+class RankedQueries:
+    """A rank's queries, whose members can be put in the order of their scores."""
+
+    def __init__(self, stream: Stream, scores: DeviceArray, queries: Queries) -> None:
         self._stream = stream
         names = "gather_scores order_queries rank_queries"
         self._kernels = load_kernels(stream, "lambdarank", names)
-        empty, n_rows = stream.device.empty, buffers.scores.size
-        self._scores = buffers.scores
+        empty, n_rows = stream.device.empty, scores.size
+        self._scores = scores
         self._n_members = len(queries.members)
         n_foreign = max(int(queries.members.max(initial=-1)) + 1 - n_rows, 0)
         self._foreign_scores = empty(n_foreign, np.float64)
@@ -26,10 +28,8 @@ class CudaLambdaRank:
             members=stream.to_device(queries.members),
             gains=stream.to_device(queries.gains),
             discounts=stream.to_device(queries.discounts),
-            scores=buffers.scores,
+            scores=scores,
             foreign_scores=self._foreign_scores,
-            gradients=buffers.gradients,
-            hessians=buffers.hessians,
             ranked_scores=empty(self._n_members, np.float64),
             ranked_gains=empty(self._n_members, np.float64),
             places=empty(self._n_members, np.int32),
@@ -45,7 +45,16 @@ class CudaLambdaRank:
         launch_over(self._stream, self._kernels["gather_scores"], size, *arguments)
         return self._stream.download(self._shared_scores)
 
-    def supply(self, foreign_scores: Floats) -> None:
+    def _order(self, foreign_scores: Floats) -> None:
         self._stream.upload(self._foreign_scores, foreign_scores[: len(self._foreign_scores)])
-        for name in ("order_queries", "rank_queries"):
-            launch_over(self._stream, self._kernels[name], self._n_members, self._ranking)
+        launch_over(self._stream, self._kernels["order_queries"], self._n_members, self._ranking)
+
+
+class CudaLambdaRank(RankedQueries):
+    def __init__(self, stream: Stream, buffers: ObjectiveBuffers, queries: Queries) -> None:
+        super().__init__(stream, buffers.scores, queries)
+        self._ranking.update(gradients=buffers.gradients, hessians=buffers.hessians)
+
+    def supply(self, foreign_scores: Floats) -> None:
+        self._order(foreign_scores)
+        launch_over(self._stream, self._kernels["rank_queries"], self._n_members, self._ranking)

@@ -10,7 +10,7 @@ from gbdist.backends.cuda.launching import launch_over
 from gbdist.backends.cuda.records import RAW_MATRIX, Argument
 from gbdist.backends.protocol import Words
 from gbdist.data.matrix import DeviceMatrix, Matrix
-from gbdist.gpu import Stream
+from gbdist.gpu import Event, Stream, features
 
 # A chunk's values and results together: enough to fill a GPU, and little beside its memory.
 CHUNK_BYTES = 32 << 20
@@ -30,8 +30,7 @@ def resident(stream: Stream, matrix: Matrix, rows: slice = slice(None)) -> Argum
         return _dense(values, (len(chosen), values.shape[1]), values.strides, rows=chosen)
     if isinstance(matrix, np.ndarray):
         part = matrix[rows]
-        # Keep the order that the values have on the host, so that copying them is not a transpose.
-        if abs(part.strides[0]) < abs(part.strides[1]):
+        if is_by_column(part):
             values = stream.to_device(part.T)
             return _dense(values, part.shape, values.strides[::-1])
         values = stream.to_device(part)
@@ -39,16 +38,40 @@ def resident(stream: Stream, matrix: Matrix, rows: slice = slice(None)) -> Argum
     return _sparse(stream, matrix, rows)
 
 
+def is_by_column(matrix: np.ndarray) -> bool:
+    """Values keep the order that they have on the host, so that copying them is not a transpose."""
+    return abs(matrix.strides[0]) < abs(matrix.strides[1])
+
+
 def chunks(
     stream: Stream, matrix: Matrix, result_bytes: int = 0
 ) -> Iterator[tuple[slice, Argument]]:
-    """Yield runs of rows, each on the device. The caller will add `result_bytes` for each row."""
+    """Yield runs of rows, each on the device. The caller will add `result_bytes` for each row.
+
+    A chunk's memory is free once the host has waited for the work on it, so a caller that
+    downloads nothing needs a `Backlog`.
+    """
     start = 0
     while start < matrix.shape[0]:
         rows = slice(start, _chunk_end(matrix, start, result_bytes))
         yield rows, resident(stream, matrix, rows)
-        stream.synchronize()  # Lets go of the chunk, or a large matrix would pile up.
         start = rows.stop
+
+
+class Backlog:
+    """Lets the host prepare one chunk while the GPU works on the one before, and no more."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._overlaps = features.is_enabled("overlapped_upload")
+        self._previous: Event | None = None
+
+    def add_chunk(self) -> None:
+        """Call it after enqueuing a chunk's work."""
+        latest = self._stream.record()
+        if due := self._previous if self._overlaps else latest:
+            self._stream.wait(due)
+        self._previous = latest
 
 
 def to_host(stream: Stream, matrix: DeviceMatrix) -> np.ndarray:

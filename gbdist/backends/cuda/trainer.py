@@ -6,7 +6,7 @@ loaded and allocated by the time the first tree has started, but for what an unw
 for the wide form of derivatives, which comes with its first use.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -153,6 +153,11 @@ class CudaTrainer:
         self._queue.capture()
         self._n_nodes = len(grown.nodes)
         return grown
+
+    @property
+    def launch_on_rows(self) -> Callable[..., None]:
+        """Launches a kernel of leaves.cu, by name, on the finished tree."""
+        return self._stages.on_rows
 
     def count_residuals(self, prefixes: NDArray[np.uint64], known: int, width: int) -> Integers:
         size, digit = self._n_nodes << width, (np.int32(known), np.int32(width))

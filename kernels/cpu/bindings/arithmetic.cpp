@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "common/exact_sum.h"
-#include "common/metrics.h"
+#include "common/metrics/means.h"
 #include "common/refit.h"
 #include "cpu/bindings/bindings.h"
 #include "cpu/runtime/dispatch.h"
@@ -84,6 +84,17 @@ void count_residuals(Input<double> residuals, Weights weights, u64 prefix, i32 k
   }
 }
 
+// `counts` is (nodes, digits).
+void select_digits(Input<i64> counts, i32 known, i32 width, double quantile, bool upper,
+                   Output<u64> prefixes, Output<i64> remaining, Output<i64> totals,
+                   Output<double> values) {
+  const Selection selection = {
+      prefixes.data(), remaining.data(), totals.data(), values.data(), quantile, upper, width};
+  for (std::size_t node = 0; node < prefixes.size(); ++node) {
+    selection.select_digit(node, counts.data() + (node << width), known);
+  }
+}
+
 i64 sum_clipped_residuals(Input<double> residuals, Weights weights, double centre, double delta) {
   i64 sum = 0;
   for (std::size_t i = 0; i < residuals.size(); ++i) {
@@ -110,6 +121,7 @@ void bind_arithmetic(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("sum_metric", sum_metric, any, any, any, any, optional, any, any, WithoutGil());
   module.def("count_residuals", count_residuals, any, optional, any, any, any, any, WithoutGil());
+  module.def("select_digits", select_digits, WithoutGil());
   module.def("sum_clipped_residuals", sum_clipped_residuals, any, optional, any, any, WithoutGil());
 }
 

@@ -40,5 +40,6 @@ void bind_training(nb::module_& module);
 void bind_arithmetic(nb::module_& module);
 void bind_prediction(nb::module_& module);
 void bind_ranking(nb::module_& module);
+void bind_staging(nb::module_& module);
 
 }  // namespace gbdist

@@ -65,4 +65,5 @@ NB_MODULE(_native, module) {
   bind_arithmetic(module);
   bind_prediction(module);
   bind_ranking(module);
+  bind_staging(module);
 }

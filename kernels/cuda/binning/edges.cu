@@ -2,7 +2,7 @@
 // column: it sorts it by radix, counts its values, and tries a capacity on each thread.
 #include "common/edges.h"
 #include "cuda/runtime/matrix.cuh"
-#include "cuda/runtime/threads.cuh"
+#include "cuda/runtime/sort.cuh"
 
 using namespace gbdist;
 
@@ -22,63 +22,21 @@ struct EdgeSearch {
   i32 limit_by_non_zeros;
 };
 
-constexpr i32 kDigitBits = 8, kDigits = 1 << kDigitBits, kWarps = kBlock / kWarp;
-static_assert(kDigits == kBlock, "A thread adds up the counts of one digit.");
-
+// One pass over a whole column. NaN goes last.
 template <typename T>
-struct Entries {
-  T* values;
-  u32* weights;
-};
-
-// NaN goes last.
-template <typename T>
-GBDIST_INLINE i32 digit_of(T value, i32 shift) {
-  return value == value ? (sort_key(value) >> shift) % kDigits : kDigits - 1;
-}
-
-// A stable sort by one digit. Each warp counts, and then moves, its own run of the values.
-template <typename T>
-GBDIST_INLINE void sort_by_digit(const T* values, const u32* weights, i32 size, i32 shift,
-                                 Entries<T> out) {
-  __shared__ i32 places[kWarps][kDigits];
-  i32* next = places[warp()];
-  const i32 run = (size + kBlock - 1) / kBlock * kWarp;
-  const i32 begin = warp() * run, end = smaller(begin + run, size);
-  for (i32 w = 0; w < kWarps; ++w) places[w][threadIdx.x] = 0;
-  __syncthreads();
-  for (i32 i = begin + lane(); i < end; i += kWarp) atomicAdd(&next[digit_of(values[i], shift)], 1);
-  __syncthreads();
-
-  i32 count = 0, total = 0;
-  for (i32 w = 0; w < kWarps; ++w) count += places[w][threadIdx.x];
-  i32 start = block_offset(count, &total);
-  for (i32 w = 0; w < kWarps; ++w) {
-    const i32 length = places[w][threadIdx.x];
-    places[w][threadIdx.x] = start;
-    start += length;
-  }
-  __syncthreads();
-
-  for (i32 first = begin; first < end; first += kWarp) {
-    const i32 i = first + lane();
-    const T value = i < end ? values[i] : T{0};
-    const i32 digit = i < end ? digit_of(value, shift) : kDigits;
-    const u32 alike = __match_any_sync(kAllLanes, digit);
-    const i32 earlier = __popc(alike & ((1u << lane()) - 1));
-    const bool leads = i < end && earlier == 0;
-    const i32 claimed = leads ? atomicAdd(&next[digit], __popc(alike)) : 0;
-    const i32 place = __shfl_sync(kAllLanes, claimed, __ffs(alike) - 1) + earlier;
-    if (i < end) out.values[place] = value;
-    if (i < end && weights) out.weights[place] = weights[i];
-    __syncwarp();  // The next values claim their places after these.
-  }
-  __syncthreads();
+GBDIST_INLINE void sort_column(const T* values, const u32* weights, i32 size, i32 shift,
+                               Entries<T, u32> out) {
+  const auto digit_of = [&](T value) -> i32 {
+    return value == value ? (sort_key(value) >> shift) % kDigits : kDigits - 1;
+  };
+  i32 total = 0;
+  const auto first_place = [&](i32 count) { return block_offset(count, &total); };
+  sort_by_digit(values, weights, size, digit_of, first_place, out);
 }
 
 // Writes the ValueCounts of sorted entries, and returns their number.
 template <typename T>
-GBDIST_INLINE i32 count_values(Entries<T> sorted, i32 size, T* values, i64* weights,
+GBDIST_INLINE i32 count_values(Entries<T, u32> sorted, i32 size, T* values, i64* weights,
                                i32* non_zeros) {
   i32 distinct = 0;
   i64 total = 0;
@@ -106,13 +64,13 @@ template <typename T>
 GBDIST_INLINE void find_column_edges(const EdgeSearch& in) {
   const i64 column = blockIdx.x, start = column * in.size;
   const bool weighted = in.row_weights != nullptr;
-  const Entries<T> entries = {static_cast<T*>(in.values) + start,
-                              weighted ? in.weights + start : nullptr};
-  const Entries<T> spare = {static_cast<T*>(in.spare_values) + start,
-                            weighted ? in.spare_weights + start : nullptr};
+  const Entries<T, u32> entries = {static_cast<T*>(in.values) + start,
+                                   weighted ? in.weights + start : nullptr};
+  const Entries<T, u32> spare = {static_cast<T*>(in.spare_values) + start,
+                                 weighted ? in.spare_weights + start : nullptr};
   for (i32 shift = 0; shift < 8 * sizeof(T); shift += 2 * kDigitBits) {
-    sort_by_digit(entries.values, shift ? entries.weights : in.row_weights, in.size, shift, spare);
-    sort_by_digit(spare.values, spare.weights, in.size, shift + kDigitBits, entries);
+    sort_column(entries.values, shift ? entries.weights : in.row_weights, in.size, shift, spare);
+    sort_column(spare.values, spare.weights, in.size, shift + kDigitBits, entries);
   }
 
   i32 non_zeros = 0;

@@ -1,4 +1,5 @@
-// A finished forest in device memory. gbdist/backends/cuda/forest.py fills in the record.
+// A finished forest in device memory. gbdist/backends/cuda/forest.py and predict/resident.py fill
+// in the records.
 #pragma once
 
 #include "common/forest.h"
@@ -25,6 +26,51 @@ struct DeviceForest {
       if (node.feature < 0) return index;
       index = node.left + !goes_left(node, category_bits, matrix.at(row, node.feature));
     }
+  }
+
+  GBDIST_INLINE double value(i32 tree, i32 leaf) const {
+    return nodes[tree_starts[tree] + leaf].value;
+  }
+};
+
+// What prediction needs of a ForestNode, in one load and a quarter of the cache.
+struct alignas(16) CompactNode {
+  // The bits of a leaf's value or of a threshold, or else category_start << 32 | category_count.
+  u64 content;
+  u32 feature;  // Its top bit is missing_left.
+  u32 left;     // Its top bit marks a category split. 0 in a leaf.
+
+  GBDIST_INLINE ForestNode expanded() const {
+    ForestNode node = {from_bits(content)};
+    node.category_start = content >> 32;
+    node.category_count = left >> 31 ? static_cast<i32>(content) : 0;
+    node.feature = feature & 0x7fffffff;
+    node.left = left & 0x7fffffff;
+    node.missing_left = feature >> 31;
+    return node;
+  }
+};
+
+// The same trees, with the same numbering, as a DeviceForest.
+struct CompactForest {
+  const CompactNode* nodes;
+  const i64* tree_starts;
+  const u32* category_bits;
+  i32 n_trees;
+  i32 n_outputs;
+
+  GBDIST_INLINE i32 leaf(i32 tree, const RawMatrix& matrix, i64 row) const {
+    const CompactNode* root = nodes + tree_starts[tree];
+    for (i32 index = 0;;) {
+      const CompactNode stored = root[index];
+      if (stored.left == 0) return index;
+      const ForestNode node = stored.expanded();
+      index = node.left + !goes_left(node, category_bits, matrix.at(row, node.feature));
+    }
+  }
+
+  GBDIST_INLINE double value(i32 tree, i32 leaf) const {
+    return from_bits(nodes[tree_starts[tree] + leaf].content);
   }
 };
 

@@ -1,5 +1,6 @@
 // Scores and leaves of raw or binned rows. Neighbouring threads take neighbouring rows down the
 // same tree, so they share its upper nodes.
+#include "common/links.h"
 #include "cuda/binning/binned.cuh"
 #include "cuda/predict/forest.cuh"
 #include "cuda/runtime/threads.cuh"
@@ -18,31 +19,73 @@ struct BinValues {
   }
 };
 
-// `scores` is (outputs, rows).
-template <typename Matrix>
-GBDIST_INLINE void add_leaf_values(const DeviceForest& forest, const Matrix& matrix,
-                                   double* scores) {
+// `scores` is (outputs, rows). They start from `base_score`, unless that is null.
+template <typename Trees, typename Matrix>
+GBDIST_INLINE void add_leaf_values(const Trees& forest, const Matrix& matrix,
+                                   const double* base_score, double* scores) {
   for (i64 i = grid_thread(); i < matrix.n_rows * forest.n_outputs; i += grid_threads()) {
-    const i64 row = i % matrix.n_rows;
-    double score = scores[i];
-    for (i32 tree = i / matrix.n_rows; tree < forest.n_trees; tree += forest.n_outputs) {
-      score += forest.nodes[forest.tree_starts[tree] + forest.leaf(tree, matrix, row)].value;
+    const i64 row = i % matrix.n_rows, output = i / matrix.n_rows;
+    double score = base_score ? base_score[output] : scores[i];
+    for (i32 tree = output; tree < forest.n_trees; tree += forest.n_outputs) {
+      score += forest.value(tree, forest.leaf(tree, matrix, row));
     }
     scores[i] = score;
   }
 }
 
-extern "C" __global__ void add_trees(DeviceForest forest, RawMatrix matrix, double* scores) {
-  add_leaf_values(forest, matrix, scores);
+extern "C" __global__ void add_trees(DeviceForest forest, RawMatrix matrix,
+                                     const double* base_score, double* scores) {
+  add_leaf_values(forest, matrix, base_score, scores);
+}
+
+extern "C" __global__ void add_trees_compact(CompactForest forest, RawMatrix matrix,
+                                             const double* base_score, double* scores) {
+  add_leaf_values(forest, matrix, base_score, scores);
 }
 
 extern "C" __global__ void replay_trees(DeviceForest forest, BinValues matrix, double* scores) {
-  add_leaf_values(forest, matrix, scores);
+  add_leaf_values(forest, matrix, nullptr, scores);
 }
 
 // `leaves` is (trees, rows).
-extern "C" __global__ void find_leaves(DeviceForest forest, RawMatrix matrix, i32* leaves) {
+template <typename Trees>
+GBDIST_INLINE void write_leaves(const Trees& forest, const RawMatrix& matrix, i32* leaves) {
   for (i64 i = grid_thread(); i < matrix.n_rows * forest.n_trees; i += grid_threads()) {
     leaves[i] = forest.leaf(i / matrix.n_rows, matrix, i % matrix.n_rows);
+  }
+}
+
+extern "C" __global__ void find_leaves(DeviceForest forest, RawMatrix matrix, i32* leaves) {
+  write_leaves(forest, matrix, leaves);
+}
+
+extern "C" __global__ void find_leaves_compact(CompactForest forest, RawMatrix matrix,
+                                               i32* leaves) {
+  write_leaves(forest, matrix, leaves);
+}
+
+// These two go from (outputs, rows) `scores` to results by row, as ResultForm of
+// gbdist/model/results.py does.
+extern "C" __global__ void write_results(const double* scores, i64 n_rows, i32 n_outputs, i32 link,
+                                         i32 with_complement, double* results) {
+  for (i64 row = grid_thread(); row < n_rows; row += grid_threads()) {
+    const double* own = scores + row;
+    double* out = results + row * (n_outputs + with_complement) + with_complement;
+    const Softmax softmax = link == kSoftmaxLink ? softmax_of(own, n_rows, n_outputs) : Softmax{};
+    for (i32 k = 0; k < n_outputs; ++k) {
+      const double score = own[k * n_rows];
+      out[link == kSortedLink ? sorted_place(n_outputs, own, n_rows, k) : k] =
+          link == kSoftmaxLink ? softmax.probability(score) : linked(link, score);
+    }
+    if (with_complement) out[-1] = 1.0 - out[0];
+  }
+}
+
+// A class is `size` bytes, of any type.
+extern "C" __global__ void write_classes(const double* scores, i64 n_rows, i32 n_outputs,
+                                         const u8* classes, i32 size, u8* results) {
+  for (i64 row = grid_thread(); row < n_rows; row += grid_threads()) {
+    const u8* chosen = classes + predicted_class(n_outputs, scores + row, n_rows) * size;
+    for (i32 byte = 0; byte < size; ++byte) results[row * size + byte] = chosen[byte];
   }
 }

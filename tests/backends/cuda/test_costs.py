@@ -25,6 +25,7 @@ from tests.ranks import run_ranks
 
 MODULES = [
     "bin",
+    "curves",
     "edges",
     "gradients",
     "grow",
@@ -34,6 +35,7 @@ MODULES = [
     "metrics",
     "partition",
     "predict",
+    "quantiles",
     "split",
 ]
 HISTOGRAMS = [

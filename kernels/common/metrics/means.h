@@ -1,7 +1,7 @@
 // One row's term of each metric that is a weighted mean, by scikit-learn's definitions.
 #pragma once
 
-#include "common/losses.h"
+#include "common/links.h"
 
 namespace gbdist {
 
@@ -26,10 +26,7 @@ GBDIST_INLINE double pinball(const double* quantiles, i32 n_outputs, double labe
   double total = 0.0;
   for (i32 k = 0; k < n_outputs; ++k) {
     const double score = scores[k * stride];
-    i32 place = 0;
-    for (i32 j = 0; j < n_outputs; ++j) {
-      place += scores[j * stride] < score || (scores[j * stride] == score && j < k);
-    }
+    const i32 place = sorted_place(n_outputs, scores, stride, k);
     total += (label - score) * (label > score ? quantiles[place] : quantiles[place] - 1.0);
   }
   return total / n_outputs;
@@ -42,13 +39,6 @@ GBDIST_INLINE double log_loss(i32 n_outputs, double label, const double* scores,
                                  : softmax_of(scores, stride, n_outputs)
                                        .probability(scores[static_cast<i64>(label) * stride]);
   return -portable_log(clamp(probability, kEpsilon, 1.0 - kEpsilon));
-}
-
-GBDIST_INLINE i32 predicted_class(i32 n_outputs, const double* scores, i64 stride) {
-  if (n_outputs == 1) return scores[0] > 0.0;
-  i32 best = 0;
-  for (i32 k = 1; k < n_outputs; ++k) best = scores[k * stride] > scores[best * stride] ? k : best;
-  return best;
 }
 
 // The row's raw scores are scores[0], scores[stride], and so on.
@@ -64,9 +54,7 @@ GBDIST_INLINE double metric_term(const Metric& metric, const double* quantiles, 
     default:
       break;
   }
-  const double prediction = metric.link == kExpLink       ? portable_exp(scores[0])
-                            : metric.link == kSigmoidLink ? sigmoid(scores[0])
-                                                          : scores[0];
+  const double prediction = linked(metric.link, scores[0]);
   const double error = magnitude(prediction - label);
   switch (metric.kind) {
     case kSquaredMetric:

@@ -1,0 +1,1 @@
+"""Statistics that depend on the order of all ranks' rows, found without reading the rows."""

@@ -1,0 +1,1 @@
+"""What predictions on a GPU keep between calls, and what they return."""

@@ -1,0 +1,119 @@
+"""What a GPU's backend does beyond `Backend`, so that rows and scores need not come to the host.
+
+Each has a plain counterpart on the host, which gives the same bits, and a name in
+`gbdist.gpu.features`. A method that yields buffers leaves their collectives to its caller, which
+must run each before it asks for the next.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gbdist.backends.protocol import Backend, Buffer, Evaluator, Queries, Trainer
+from gbdist.data.matrix import DeviceMatrix, Matrix
+from gbdist.model.forest import Forest
+from gbdist.model.results import ResultForm
+from gbdist.numerics import Floats, Integers
+
+
+class Curve(IntEnum):
+    """As in kernels/common/metrics/order.h."""
+
+    ROC = 0
+    PRECISION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class ClassWeights:
+    """What the curves of an eval set's classes count, as integers."""
+
+    classes: Integers  # Those that get a curve.
+    totals: Integers  # The weight of each of them, over all ranks.
+    weights: Integers | None  # Of this rank's rows; None for all 1.
+    rank: int
+    n_rows: Integers  # Of each rank.
+
+
+class QuantileSearch(NamedTuple):
+    """What to find for each leaf of a tree. See `Selection` in kernels/common/refit.h."""
+
+    quantile: float
+    upper: bool
+    bits: int
+    width: int
+    huber_delta: float | None
+
+
+class LeafStatistics(NamedTuple):
+    """Each leaf's results of a `QuantileSearch`."""
+
+    quantiles: Floats
+    totals: Integers  # Of `fixed_point_weight`.
+    clipped: Integers  # The sum of `clipped_residual` about the quantile; 0 without a delta.
+
+
+class Upload(Protocol):
+    """A host matrix on its way to a GPU."""
+
+    matrix: np.ndarray
+
+    def result(self) -> DeviceMatrix:
+        """Wait for the copy."""
+
+    def close(self) -> None:
+        """Stop early if the copy is unfinished, and release the threads."""
+
+
+class LeafQuantiles(Protocol):
+    """Searches the residuals of a trainer's finished tree."""
+
+    def search(self, search: QuantileSearch, leaves: NDArray[np.bool_]) -> Iterator[Buffer]:
+        """Enqueue the search, and yield each buffer that is to be summed over all ranks."""
+
+    def result(self) -> LeafStatistics:
+        """Wait for the search."""
+
+
+class CurveSums(Protocol):
+    """Sums the terms of a curve for each class, from an evaluator's present scores."""
+
+    def tally(self, curve: Curve) -> Iterator[tuple[Buffer, Buffer]]:
+        """Enqueue the sums. Yield each buffer to be gathered, and this rank's part of it."""
+
+    def result(self) -> Integers:
+        """Wait for this rank's (classes, limbs) share of the sums of `curve_term`."""
+
+
+class NdcgSum(Protocol):
+    """Sums the weighted NDCG of the queries, from an evaluator's present scores."""
+
+    def shared_scores(self) -> Floats:
+        """The scores of `queries.shared_rows`, for the other ranks."""
+
+    def limbs(self, foreign_scores: Floats) -> Integers:
+        """The exact sum, given the scores of the members on other ranks."""
+
+
+class GpuBackend(Backend, Protocol):
+    def leaf_quantiles(self, trainer: Trainer) -> LeafQuantiles:
+        """Call it before the first round, as the next two."""
+
+    def curve_sums(self, evaluator: Evaluator, weights: ClassWeights) -> CurveSums: ...
+
+    def ndcg_sum(self, evaluator: Evaluator, queries: Queries, weights: Floats) -> NdcgSum:
+        """`weights` has one for each query."""
+
+    def results(
+        self,
+        forest: Forest,
+        matrix: Matrix,
+        margins: Floats | None,
+        form: ResultForm,
+        *,
+        as_cupy: bool,
+    ) -> Any:
+        """`form.of(predict(...))`, as a NumPy array or as a complete CuPy one."""
