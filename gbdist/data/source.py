@@ -31,11 +31,14 @@ class Source:
         self.size = size
         self.dtype = dtype
         self.spill = spill or NoSpill()
+        self.matrix: Matrix | None = None  # All the rows, if they are one array in memory.
 
     @classmethod
     def of(cls, matrix: Matrix) -> Self:
         """An array in memory is a source of one batch."""
-        return cls(lambda: [matrix], MatrixSize.of(matrix))
+        source = cls(lambda: [matrix], MatrixSize.of(matrix))
+        source.matrix = matrix
+        return source
 
     def batches(self) -> Pass:
         """A pass that leaves the rows as they are."""
@@ -46,7 +49,7 @@ class Source:
 
         A batch is valid only until the next is asked for: memory that the fit owns is then freed.
         """
-        batches, self._read = self._start(), None
+        batches, self._read, self.matrix = self._start(), None, None
         return self._checked(part for batch in batches for part in scratch.drain(batch))
 
     def _start(self) -> Iterable[Matrix]:

@@ -96,17 +96,20 @@ def one_gpu(report: Reporter, index: int) -> None:
     X, y = _data()
     first, expected = _fit(X, y, "cpu", rounds=1), _fit(X, y, "cpu")
 
-    report.begin("gradients and first tree")
-    _require_same_model(_fit(X, y, name, rounds=1), first)
+    with features.disabling(["device_edges"]):  # Those kernels have their own stages.
+        report.begin("gradients and first tree")
+        _require_same_model(_fit(X, y, name, rounds=1), first)
 
-    report.begin("later trees")
-    _require_same_model(fitted := _fit(X, y, name), expected)
+        report.begin("later trees")
+        _require_same_model(fitted := _fit(X, y, name), expected)
 
-    # The CPU finds the bin edges of a host array, and kernels find those of a device array.
     report.begin("bin edges of a device array")
     on_device = stream.to_device(X)
     stream.synchronize()
     _require_same_model(_fit(on_device, y, name), expected)
+
+    report.begin("upload of a host array")
+    _require_same_model(_fit(X, y, name, rounds=1), first)
 
     report.begin("prediction")
     _require_equal("predictions", fitted.predict_proba(on_device), expected.predict_proba(X))

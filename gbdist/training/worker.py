@@ -11,6 +11,7 @@ from gbdist.data.shard import Shard
 from gbdist.model.model import Model
 from gbdist.training.agreement import aborting, require_equal
 from gbdist.training.binning.passes import BinningResult, bin_rows
+from gbdist.training.binning.upload import EarlyUpload
 from gbdist.training.boosting import boost
 from gbdist.training.checkpoint.checkpointer import Checkpointer
 from gbdist.training.checkpoint.journal import JournalEntry
@@ -42,9 +43,12 @@ def train_worker(
         require_equal(group, _facts(params, shard))
         checkpointer = Checkpointer(params, config, group, context.restart_from, report)
         stack.enter_context(checkpointer)
+        upload = stack.enter_context(EarlyUpload(context, config.timeout))
+        upload.start(params, shard)
         data = prepare(params, shard, group, context.device, checkpointer.learns_new_levels)
         backend = open_backend(context.device, context.n_threads, group.comm, config.timeout)
         with closing(backend), progress_bar(verbose, params.n_estimators) as bars:
+            data = upload.finish(data, backend)
             # Trees from other data are scored on the raw rows, so they are read before binning.
             start = checkpointer.load(data, backend)
             binned = bin_rows(params, data, backend, start, with_digest=checkpointer.is_on)

@@ -2,7 +2,7 @@
 
 A column with few values gets a bin for each, from a pass over all rows. The others get weighted
 quantiles of a sample that is drawn by global position. Only the sample leaves its rank, and the
-ranks share out its columns. If any rank's rows are on a GPU, the sample stays on the GPUs.
+ranks share out its columns. A fit on GPUs sorts a dense sample there.
 """
 
 import numpy as np
@@ -18,6 +18,7 @@ from gbdist.data.targets import Targets
 from gbdist.numerics import Floats, Integers
 from gbdist.training.binning.summary import WIDE_DATA_BINS, Summary
 from gbdist.training.group import Group
+from gbdist.training.mechanisms import gpu_with
 
 MAX_TOTAL_BINS = 2**31 - 1
 
@@ -122,7 +123,8 @@ def _dense_edges(
     """The edges of this rank's share of the columns."""
     on_device = any(isinstance(matrix, DeviceMatrix) for matrix, _ in sample.parts)
     n_threads, n_on_device = group.allreduce(np.array([host.n_threads, on_device])).tolist()
-    finder: EdgeFinder = (backend.device_edge_finder() if n_on_device else None) or host
+    uses_gpus = n_on_device or gpu_with("device_edges", backend, group)
+    finder: EdgeFinder = (backend.device_edge_finder() if uses_gpus else None) or host
     step, share = finder.columns_at_once(sample, n_threads), slice(group.rank, None, group.size)
     found = []
     for some in np.split(columns, range(step, len(columns), step)):

@@ -1,0 +1,69 @@
+"""Sends a rank's raw rows to its GPU once, if they fit, so that both passes over them run there.
+
+The upload of a plain array starts before the labels are checked, and runs beside that work.
+"""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from gbdist.backends import start_upload
+from gbdist.backends.gpu_protocol import Upload
+from gbdist.backends.protocol import Backend
+from gbdist.data.columns import FLOATS
+from gbdist.data.shard import Shard
+from gbdist.data.source import Source
+from gbdist.data.table import Table
+from gbdist.distributed.timeouts import Timeout
+from gbdist.gpu import features
+from gbdist.training.context import WorkerContext
+from gbdist.training.mechanisms import gpu_with
+from gbdist.training.params import TrainParams
+from gbdist.training.prepare.datasets import TrainingData
+
+
+class EarlyUpload:
+    def __init__(self, context: WorkerContext, timeout: Timeout) -> None:
+        self._context, self._timeout = context, timeout
+        self._upload: Upload | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._drop()
+
+    def start(self, params: TrainParams, shard: Shard) -> None:
+        """Begin with X, if `prepare` is likely to leave it as it is."""
+        is_whole = len(shard.train) == 1 and params.validation_fraction is None
+        names_categories = params.categorical_features not in (None, "from_dtype", ())
+        if is_whole and not names_categories and features.is_enabled("device_edges"):
+            X = getattr(shard.train[0], "X", None)
+            self._send(X.data if isinstance(X, Table) and not X.categories else X)
+
+    def finish(self, data: TrainingData, backend: Backend) -> TrainingData:
+        """The data with its rows on the GPU, if they are in memory and fit. All ranks call it."""
+        # Rows that are on one rank's GPU would make all ranks find the edges on theirs.
+        matrix = data.source.matrix if gpu_with("device_edges", backend, data.group) else None
+        if self._upload is None or self._upload.matrix is not matrix:
+            self._drop()
+            self._send(matrix)
+        if self._upload is None:
+            return data
+        source = Source.of(self._upload.result())
+        self._drop()
+        for _ in data.source.consume():  # Frees the rows that only this fit holds.
+            pass
+        return replace(data, source=source)
+
+    def _send(self, X: Any) -> None:
+        device, n_threads = self._context.device, self._context.n_threads
+        is_plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype in FLOATS
+        if device is not None and is_plain and features.is_enabled("early_upload"):
+            self._upload = start_upload(device, X, n_threads, self._timeout)
+
+    def _drop(self) -> None:
+        if self._upload is not None:
+            self._upload.close()
+            self._upload = None
