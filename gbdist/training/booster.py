@@ -8,7 +8,7 @@ from gbdist.data.targets import Targets
 from gbdist.model.forest import Forest
 from gbdist.training.binning.passes import BinningResult
 from gbdist.training.memory import check_histograms
-from gbdist.training.objectives.refit import LEAF_BITS, set_leaf_values
+from gbdist.training.objectives.refit import LEAF_BITS, quantile_finder, set_leaf_values
 from gbdist.training.params import TrainParams
 from gbdist.training.precision import PrecisionGuard
 from gbdist.training.prepare.datasets import TrainingData
@@ -53,6 +53,8 @@ class Booster:
         rows = TrainingRows(train.labels, data.weights.values, scores, runs, train.total_rows)
         self.trainer = trainer = backend.trainer(binned.data, rows, objective.spec, spec)
         self._grower = TreeGrower(trainer, spec, group)
+        if objective.refitters:
+            self._quantile_finder = quantile_finder(trainer, backend, group)
         self._forms: np.ndarray | None = None  # Of this round's derivatives; None if narrow.
         self._supply_gradients = objective.gradient_source(trainer, train, group, backend)
 
@@ -104,7 +106,7 @@ class Booster:
         trainer, refitter = self.trainer, self._objective.refitters[output]
         # Taking turns keeps the medians of small, even leaves from leaning one way.
         values = refitter.leaf_values(
-            trainer, nodes["left"] < 0, LEAF_BITS, iteration % 2 == 1, self._group
+            self._quantile_finder, nodes["left"] < 0, LEAF_BITS, iteration % 2 == 1
         )
         if self._forms is not None:
             newton_steps = nodes["value"] / self._params.learning_rate

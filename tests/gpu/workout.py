@@ -17,7 +17,7 @@ from tests.scenarios import OBJECTIVES, WIDE_RANGE, Scenario, mixtures
 BRIEF = [
     Scenario("binary", ("subsample", "bytree", "categories", "evaluation", "wide")),
     Scenario("huber", ("best_first", "monotone", "interactions")),
-    Scenario("ranking", ("sparse", "bynode", "weights", "min_rows")),
+    Scenario("ranking", ("sparse", "bynode", "weights", "min_rows", "evaluation")),
     Scenario("poisson", ("giant_margins", "sparse", "min_rows")),  # The wide form of derivatives.
 ]
 
@@ -27,6 +27,7 @@ def train_and_predict(scenario):
     X = arguments["X"][:200]
     on_cpu, on_gpu = (scenario.estimator(device=d).fit(**arguments) for d in ("cpu", "cuda:0"))
     assert on_gpu.model_.fingerprint() == on_cpu.model_.fingerprint(), scenario
+    assert on_gpu.evals_result_ == on_cpu.evals_result_, scenario
     for method in ("predict", "apply", "shap_values"):
         rows = foreign(X) if isinstance(X, np.ndarray) else X
         found = getattr(on_gpu, method)(rows)

@@ -12,13 +12,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gbdist.backends.protocol import Backend, Floats, Integers
+from gbdist.backends.gpu_protocol import ClassWeights, Curve, GpuBackend
+from gbdist.backends.protocol import Backend, Floats, Integers, Queries
 from gbdist.backends.records import LINKS, METRIC, MetricKind, record
 from gbdist.data.targets import EncodedRows
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.exact_sums import carried, exact_sum, value_of
 from gbdist.numerics.links import apply_link
 from gbdist.training.group import Group
+from gbdist.training.mechanisms import gpu_with
 from gbdist.training.metrics import order
 from gbdist.training.metrics.custom import CustomMetric, metric_name
 from gbdist.training.objectives.base import Objective
@@ -37,7 +39,7 @@ _MEANS = {
     "log_loss": MetricKind.LOG_LOSS,
     "error": MetricKind.ERROR,
 }
-_CURVES = {"auc": order.roc_area, "average_precision": order.average_precision}
+_CURVES = {"auc": Curve.ROC, "average_precision": Curve.PRECISION}
 _OF_CLASSES = ("log_loss", "error", *_CURVES)
 _OF_VALUES = tuple(name for name in _MEANS if name not in _OF_CLASSES)
 _BY_LINK = {
@@ -98,6 +100,8 @@ class EvalRows:
         self.targets = targets = rows.targets
         self.group = group
         self.weights = Weights.of(targets, group)
+        # The backend, if it is to compute the metrics of the rows' order.
+        self.gpu = gpu_with("device_metrics", backend, group)
         own = np.broadcast_to(scores, (len(scores), targets.n_rows)).copy()
         self.evaluator = backend.evaluator(rows.matrix, targets.labels, self.weights.values, own)
 
@@ -201,9 +205,20 @@ class _Ndcg:
             totals = np.bincount(self._queries, layout.of_members(rows.weights.values))
             self._weights *= totals / np.diff(layout.starts)
         self._total: Fraction = exact_sum(self._weights, rows.group)
+        self._on_device = None
+        if rows.gpu:
+            discounts = layout.discounts.copy()
+            discounts[depth or len(discounts) :] = 0
+            queries = Queries(
+                layout.starts, layout.members, self._gains, discounts, layout.shared_rows
+            )
+            self._on_device = rows.gpu.ndcg_sum(rows.evaluator, queries, self._weights)
 
     def local_terms(self) -> Integers:
-        scores = self._rows.layout.of_members(self._rows.evaluator.scores()[0])
+        layout = self._rows.layout
+        if self._on_device:
+            return carried(self._on_device.limbs(layout.exchange(self._on_device.shared_scores())))
+        scores = layout.of_members(self._rows.evaluator.scores()[0])
         each = order.discounted_gains(scores, self._gains, self._discounts, self._queries)
         return carried(exact_limbs(each * self._weights))
 
@@ -250,14 +265,45 @@ class _Custom(_Pooled):
         return terms
 
 
-def _curve_area(name: str, rows: EvalRows) -> Callable[[Floats], float]:
-    labels = rows.pooled_labels
-    if labels.min() == labels.max():
+class _DeviceArea:
+    """The area under a curve, from GPUs that each sum the terms of their own rows."""
+
+    greater_is_better = True
+
+    def __init__(self, name: str, rows: EvalRows, n_outputs: int, gpu: GpuBackend) -> None:
+        self.name = name
+        self._group = group = rows.group
+        weights = order.whole_weights(rows.targets.weights, group)
+        totals = np.zeros(max(n_outputs, 2), np.int64)
+        np.add.at(totals, rows.targets.labels.astype(np.intp), 1 if weights is None else weights)
+        self._total = int(group.allreduce(totals).sum())
+        classes = np.flatnonzero(totals) if n_outputs > 1 else np.array([1])
+        self._positives = totals[classes].tolist()
+        n_rows = group.concatenate(np.array([rows.targets.n_rows]))
+        counted = ClassWeights(classes, totals[classes], weights, group.rank, n_rows)
+        self._sums = gpu.curve_sums(rows.evaluator, counted)
+
+    def local_terms(self) -> Integers:
+        for whole, part in self._sums.tally(_CURVES[self.name]):
+            self._group.concatenate(part, out=whole)
+        return np.concatenate([carried(limbs) for limbs in self._sums.result()])
+
+    def value(self, summed_terms: Integers) -> float:
+        limbs = summed_terms.reshape(len(self._positives), -1)
+        return order.mean_area(_CURVES[self.name], limbs, self._positives, self._total)
+
+
+def _curve_area(name: str, rows: EvalRows, objective: Objective) -> Metric:
+    least, greatest = rows.group.extremes(rows.targets.labels)
+    if least == greatest:
         raise ValueError(
             f"The metric {name!r} needs two classes, but {rows.name} holds one. "
             "Use a larger eval set, or eval_metric='log_loss'."
         )
-    return order.OneAgainstRest(_CURVES[name], labels, rows.pooled_weights)
+    if rows.gpu:
+        return _DeviceArea(name, rows, objective.n_outputs, rows.gpu)
+    area = order.OneAgainstRest(_CURVES[name], rows.pooled_labels, rows.pooled_weights)
+    return _Pooled(name, area, rows, objective)
 
 
 def make_metric(
@@ -270,7 +316,7 @@ def make_metric(
     if not isinstance(metric, str):
         return _Custom(CustomMetric(metric, classes), rows, objective)
     if metric in _CURVES:
-        return _Pooled(metric, _curve_area(metric, rows), rows, objective)
+        return _curve_area(metric, rows, objective)
     if ndcg := _NDCG.fullmatch(metric):
         return _Ndcg(metric, int(ndcg[1]) if ndcg[1] else None, rows)
     return _Mean(metric, rows, params, objective)

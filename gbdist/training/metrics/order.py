@@ -1,53 +1,55 @@
 """Metrics of the rows' order by score. Tied rows share their places, as in scikit-learn."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
+from gbdist.backends.gpu_protocol import Curve
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.exact_sums import binary_exponent, exact_sum, value_of
 from gbdist.numerics.extension import native
 from gbdist.training.group import Group
 
-# From the weights of the positive and negative rows at or above each distinct score, descending.
-CurveArea = Callable[[Integers, Integers], float]
+
+def whole_weights(weights: Floats | None, group: Group) -> Integers | None:
+    """As integers, their sums don't depend on how a sort orders tied rows."""
+    if weights is None:
+        return None
+    scaled = np.ldexp(weights, 61 - binary_exponent(exact_sum(weights, group)))
+    return np.maximum(scaled.astype(np.int64), 1)
 
 
-def roc_area(positives: Integers, negatives: Integers) -> float:
-    heights = positives - np.diff(positives, prepend=0) / 2
-    return _area(np.diff(negatives, prepend=0), heights / positives[-1])
-
-
-def average_precision(positives: Integers, negatives: Integers) -> float:
-    return _area(np.diff(positives, prepend=0), positives / (positives + negatives))
-
-
-def _area(widths: Integers, heights: Floats) -> float:
-    return float(value_of(exact_limbs(widths * heights)) / int(widths.sum()))
+def mean_area(
+    curve: Curve, limbs: Sequence[Integers] | Integers, positives: Sequence[int], total: int
+) -> float:
+    """From each class's sum of `curve_term` and its weight, and the weight of all rows."""
+    widths = [own if curve == Curve.PRECISION else total - own for own in positives]
+    areas = [float(value_of(each) / width) for each, width in zip(limbs, widths, strict=True)]
+    return math.fsum(areas) / len(areas)
 
 
 class OneAgainstRest:
     """An area under a curve; with over two classes, its mean over those that occur."""
 
-    def __init__(self, area: CurveArea, labels: Floats, weights: Floats | None) -> None:
-        self._area = area
+    def __init__(self, curve: Curve, labels: Floats, weights: Floats | None) -> None:
+        self._curve = curve
         self._labels = labels
         self._classes = np.unique(labels).astype(int).tolist()
-        self._weights = None
-        if weights is not None:
-            # As integers, their sums don't depend on how a sort orders tied rows.
-            scaled = np.ldexp(weights, 61 - binary_exponent(exact_sum(weights, Group())))
-            self._weights = np.maximum(scaled.astype(np.int64), 1)
+        self._weights = whole_weights(weights, Group())
+        self._total = len(labels) if self._weights is None else int(self._weights.sum())
 
     def __call__(self, probabilities: Floats) -> float:
         if probabilities.ndim == 1:
-            return self._of_class(1, probabilities)
-        areas = [self._of_class(label, probabilities[:, label]) for label in self._classes]
-        return math.fsum(areas) / len(areas)
+            found = [self._of_class(1, probabilities)]
+        else:
+            found = [self._of_class(label, probabilities[:, label]) for label in self._classes]
+        limbs, positives = zip(*found, strict=True)
+        return mean_area(self._curve, limbs, positives, self._total)
 
-    def _of_class(self, label: int, scores: Floats) -> float:
+    def _of_class(self, label: int, scores: Floats) -> tuple[Integers, int]:
+        """The sum of the curve's terms, and the class's weight."""
         order = np.argsort(scores)[::-1]
         ordered = scores[order]
         ends = np.flatnonzero(np.append(ordered[1:] != ordered[:-1], True))
@@ -57,7 +59,9 @@ class OneAgainstRest:
         else:
             weights = self._weights[order]
             positives, everything = np.cumsum(weights * is_positive)[ends], np.cumsum(weights)[ends]
-        return self._area(positives, everything - positives)
+        terms = np.empty(len(ends))
+        native.curve_terms(self._curve, positives, everything - positives, terms)
+        return exact_limbs(terms), int(positives[-1])
 
 
 def discounted_gains(scores: Floats, gains: Floats, discounts: Floats, queries: Integers) -> Floats:

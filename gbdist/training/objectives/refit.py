@@ -6,22 +6,29 @@ bits, and all pick the same digit. See kernels/common/refit.h.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gbdist.backends.protocol import Floats, Integers
+from gbdist.backends.gpu_protocol import LeafQuantiles, LeafStatistics, QuantileSearch
+from gbdist.backends.protocol import Backend, Floats, Integers, Trainer
 from gbdist.numerics import arithmetic
 from gbdist.numerics.exact_sums import chunks
+from gbdist.numerics.extension import native
 from gbdist.training.group import Group
+from gbdist.training.mechanisms import gpu_with
 from gbdist.training.weights import Weights
 
 # Sign, exponent and 20 bits of mantissa: far finer than a step that the learning rate then shrinks.
 LEAF_BITS = 32
 _MAX_COUNTS = 1 << 20
-_SIGN = np.uint64(1 << 63)
+
+# Runs a search on all ranks, for the nodes that a mask marks as leaves.
+QuantileFinder = Callable[[QuantileSearch, NDArray[np.bool_]], LeafStatistics]
 
 
 class Residuals(Protocol):
@@ -62,17 +69,19 @@ class LeafRefitter:
     huber_delta: float | None = None
 
     def leaf_values(
-        self, residuals: Residuals, leaves: NDArray[np.bool_], bits: int, upper: bool, group: Group
+        self, finder: QuantileFinder, leaves: NDArray[np.bool_], bits: int, upper: bool
     ) -> Floats:
         """The value of each node that `leaves` marks, to `bits` bits; 0 for the others.
 
         Where the quantile falls between two residuals, `upper` says which one to take.
         """
-        values, totals = self._select(residuals, leaves, bits, upper, group)
+        width = 8 if len(leaves) << 8 <= _MAX_COUNTS else 4
+        found = finder(QuantileSearch(self.quantile, upper, bits, width, self.huber_delta), leaves)
+        values = np.zeros(len(leaves))
+        values[leaves] = found.quantiles
         if self.huber_delta is not None:
             # Friedman's step from the median towards the minimum of Huber's loss.
-            clipped = group.allreduce(residuals.sum_clipped_residuals(values, self.huber_delta))
-            values[leaves] += self.huber_delta * (clipped[leaves] / np.maximum(totals, 1))
+            values[leaves] += self.huber_delta * (found.clipped / np.maximum(found.totals, 1))
         return values
 
     def is_coarse(self, values: Floats) -> NDArray[np.bool_]:
@@ -84,41 +93,46 @@ class LeafRefitter:
 
     def value_of(self, values: Floats, weights: Weights) -> float:
         """The constant that suits one value for each row of each rank, at full precision."""
-        one_leaf = _OneLeaf(values, weights)
-        return float(self.leaf_values(one_leaf, np.ones(1, bool), 64, False, weights.group)[0])
-
-    def _select(
-        self, residuals: Residuals, leaves: NDArray[np.bool_], bits: int, upper: bool, group: Group
-    ) -> tuple[Floats, Integers]:
-        """Each node's quantile, and each leaf's weight."""
-        width = 8 if len(leaves) << 8 <= _MAX_COUNTS else 4
-        prefixes = np.zeros(len(leaves), np.uint64)
-        for known in range(0, bits, width):
-            counts = group.allreduce(residuals.count_residuals(prefixes, known, width)[leaves])
-            running = np.cumsum(counts, axis=1)
-            if known == 0:
-                totals = running[:, -1]
-                wanted = self._places(totals, upper)
-            digits = np.argmax(running >= wanted[:, None], axis=1)
-            chosen = np.arange(len(digits)), digits
-            wanted -= running[chosen] - counts[chosen]
-            prefixes[leaves] = prefixes[leaves] << np.uint64(width) | digits.astype(np.uint64)
-        values = np.zeros(len(leaves))
-        values[leaves] = np.where(totals > 0, _nearest_zero(prefixes[leaves], bits), 0.0)
-        return values, totals
-
-    def _places(self, totals: Integers, upper: bool) -> Integers:
-        """The cumulative weight at which each quantile lies."""
-        share = self.quantile * totals
-        places = np.floor(share) + 1 if upper else np.ceil(share)
-        return np.minimum(np.maximum(places.astype(np.int64), 1), totals)
+        finder = partial(_search_from_host, _OneLeaf(values, weights), weights.group)
+        return float(self.leaf_values(finder, np.ones(1, bool), 64, False)[0])
 
 
-def _nearest_zero(prefixes: NDArray[np.uint64], bits: int) -> Floats:
-    """Of the numbers whose `ordered_key` starts with each prefix, the smallest in magnitude."""
-    rest = np.uint64(64 - bits)
-    positive = prefixes << rest >= _SIGN
-    return np.where(positive, prefixes << rest ^ _SIGN, ~prefixes << rest).view(np.float64)
+def quantile_finder(trainer: Trainer, backend: Backend, group: Group) -> QuantileFinder:
+    """The finder for each tree that the trainer finishes. All ranks call it."""
+    if gpu := gpu_with("device_refit", backend, group):
+        return partial(_search_on_device, gpu.leaf_quantiles(trainer), group)
+    return partial(_search_from_host, trainer, group)
+
+
+def _search_from_host(
+    residuals: Residuals, group: Group, search: QuantileSearch, leaves: NDArray[np.bool_]
+) -> LeafStatistics:
+    """The host reads the counts of each digit, and chooses it."""
+    n_leaves, width = np.count_nonzero(leaves), search.width
+    remaining, totals, clipped = np.zeros((3, n_leaves), np.int64)
+    prefixes, values = np.zeros(n_leaves, np.uint64), np.zeros(n_leaves)
+    for known in range(0, search.bits, width):
+        counts = residuals.count_residuals(_by_node(prefixes, leaves), known, width)[leaves]
+        rule = known, width, search.quantile, search.upper
+        native.select_digits(group.allreduce(counts), *rule, prefixes, remaining, totals, values)
+    if search.huber_delta is not None:
+        sums = residuals.sum_clipped_residuals(_by_node(values, leaves), search.huber_delta)
+        clipped = group.allreduce(sums[leaves])
+    return LeafStatistics(values, totals, clipped)
+
+
+def _by_node(of_leaves: np.ndarray, leaves: NDArray[np.bool_]) -> np.ndarray:
+    result = np.zeros(len(leaves), of_leaves.dtype)
+    result[leaves] = of_leaves
+    return result
+
+
+def _search_on_device(
+    quantiles: LeafQuantiles, group: Group, search: QuantileSearch, leaves: NDArray[np.bool_]
+) -> LeafStatistics:
+    for sums in quantiles.search(search, leaves):
+        group.allreduce(sums)
+    return quantiles.result()
 
 
 def set_leaf_values(nodes: np.ndarray, values: Floats, monotone: NDArray[np.int32] | None) -> None:
