@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import partial
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -17,6 +17,7 @@ from sklearn.utils import Tags
 from gbdist import engines
 from gbdist._resources import CHECKED_BYTES, ShortageAdvice, require_memory
 from gbdist.backends import open_backend
+from gbdist.backends.gpu_protocol import GpuBackend
 from gbdist.backends.protocol import Backend, Floats
 from gbdist.data.checks.alignment import check_alignment
 from gbdist.data.encoding import to_matrix
@@ -29,9 +30,10 @@ from gbdist.estimators import pickling, saved_settings
 from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
 from gbdist.estimators.arguments import given_rows, make_shard
 from gbdist.estimators.fit_parameters import make_run_config, make_train_params
+from gbdist.estimators.output_type import OutputType, gpu_for
 from gbdist.model import file, inspection
 from gbdist.model.model import History, Model, Task
-from gbdist.numerics.links import apply_link
+from gbdist.model.results import RAW_SCORES, ResultForm
 from gbdist.training.agreement import shared_errors, warning_once
 from gbdist.training.group import Group
 from gbdist.training.memory import TRAINING_ADVICE
@@ -233,7 +235,14 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         """
         file.save(self._fitted(), path)
 
-    def predict(self, X: Any, *, base_margin: Any = None, output_margin: bool = False) -> Any:
+    def predict(
+        self,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        output_margin: bool = False,
+        output_type: OutputType = "numpy",
+    ) -> Any:
         """Predict from the trees up to the best round.
 
         Parameters
@@ -244,6 +253,9 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             Raw scores to start from.
         output_margin : bool, default=False
             Whether to return the raw scores, before the link function.
+        output_type : {"numpy", "cupy"}, default="numpy"
+            With "cupy" the result stays on the GPU that computed it, as a CuPy array that is
+            ready for any stream. That needs X in memory, and classes that are not text.
 
         Returns
         -------
@@ -251,7 +263,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             Values, classes or ranking scores. Several quantiles, and the raw scores of more than
             two classes, take a column each. It is lazy if X is a Dask collection.
         """
-        return self._score(self._raw if output_margin else self._predicted, X, base_margin)
+        form = RAW_SCORES if output_margin else self._predicted()
+        return self._score(form, X, base_margin, output_type)
 
     def staged_predict(
         self, X: Any, *, base_margin: Any = None, output_margin: bool = False
@@ -268,7 +281,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         ndarray
             What `predict` would give if training had ended there.
         """
-        return self._stages(self._raw if output_margin else self._predicted, X, base_margin)
+        return self._stages(RAW_SCORES if output_margin else self._predicted(), X, base_margin)
 
     def apply(self, X: Any) -> Any:
         """Find the leaf of each row in each tree.
@@ -315,27 +328,26 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             values = backend.shap_values(model.best_forest, matrix)
         return values[:, 0] if model.forest.n_outputs == 1 else values
 
-    # Each of these two turns (outputs, rows) raw scores into a result for the user.
+    def _predicted(self) -> ResultForm:
+        return ResultForm(self._fitted().link)
 
-    def _raw(self, scores: Floats) -> np.ndarray:
-        return scores[0] if len(scores) == 1 else np.ascontiguousarray(scores.T)
-
-    def _predicted(self, scores: Floats) -> np.ndarray:
-        link = self.model_.link
-        return self._raw(scores if link == "identity" else apply_link(link, scores))
-
-    def _score(self, finish: Callable[[Floats], Any], X: Any, base_margin: Any = None) -> Any:
+    def _score(
+        self, form: ResultForm, X: Any, base_margin: Any = None, output_type: OutputType = "numpy"
+    ) -> Any:
         model = self._fitted()
         X, base_margin = self._rows(X, base_margin)
+        device = None if output_type == "numpy" else gpu_for(output_type, form, X, self.device)
         if engines.is_lazy(X):
             aligned = () if base_margin is None else (base_margin,)
-            return engines.map_rows(partial(self._score, finish), X, *aligned)
-        matrix = self._read(X, _score_bytes(model))
-        with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
-            margins = self._margins(base_margin, X, matrix)
-            return finish(backend.predict(model.best_forest, matrix, margins))
+            return engines.map_rows(partial(self._score, form), X, *aligned)
+        matrix = self._read(X, _score_bytes(model) if device is None else 0)
+        with _PREDICTION_ADVICE, self._backend(X, matrix, device) as backend:
+            given = model.best_forest, matrix, self._margins(base_margin, X, matrix)
+            if backend.on_host:
+                return form.of(backend.predict(*given))
+            return cast(GpuBackend, backend).results(*given, form, as_cupy=device is not None)
 
-    def _stages(self, finish: Callable[[Floats], Any], X: Any, base_margin: Any) -> Iterator[Any]:
+    def _stages(self, form: ResultForm, X: Any, base_margin: Any) -> Iterator[Any]:
         model = self._fitted()
         X, base_margin = self._rows(X, base_margin)
         if engines.is_lazy(X):
@@ -346,7 +358,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
                 for forest in inspection.stages(model):
                     scores = backend.predict(forest, matrix, scores)
-                    yield finish(scores.copy())
+                    yield form.of(scores.copy())
 
         return stages(self._margins(base_margin, X, matrix))
 
@@ -376,10 +388,12 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             require_memory(needed, what, _PREDICTION_ADVICE.remedy)
         return matrix
 
-    def _backend(self, X: Any, matrix: Matrix) -> closing[Backend]:
+    def _backend(self, X: Any, matrix: Matrix, device: int | None = None) -> closing[Backend]:
         # One row needs one thread, and counting the cores would take longer than the row.
         n_threads = 1 if matrix.shape[0] == 1 else engines.thread_count(self.n_jobs)
-        return closing(open_backend(engines.prediction_device(self.device, X), n_threads))
+        if device is None:
+            device = engines.prediction_device(self.device, X)
+        return closing(open_backend(device, n_threads))
 
 
 def _score_bytes(model: Model) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from gbdist.backends.protocol import Floats
 from gbdist.data.checks.alignment import check_alignment
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
-from gbdist.numerics.links import apply_link
+from gbdist.estimators.output_type import OutputType
+from gbdist.model.results import RAW_SCORES, ResultForm
 from gbdist.training.params import ClassificationParams
 
 
@@ -48,12 +48,14 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         """The labels of all ranks' training rows, sorted."""
         return np.asarray(self._fitted().classes)
 
-    def predict_proba(self, X: Any, *, base_margin: Any = None) -> Any:
+    def predict_proba(
+        self, X: Any, *, base_margin: Any = None, output_type: OutputType = "numpy"
+    ) -> Any:
         """Predict the probability of each class.
 
         Parameters
         ----------
-        X, base_margin
+        X, base_margin, output_type
             As for `predict`.
 
         Returns
@@ -61,14 +63,16 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         ndarray of shape (n_samples, n_classes)
             In the order of `classes_`. It is lazy if X is a Dask collection.
         """
-        return self._score(self._probabilities, X, base_margin)
+        return self._score(self._probabilities(), X, base_margin, output_type)
 
-    def decision_function(self, X: Any, *, base_margin: Any = None) -> Any:
+    def decision_function(
+        self, X: Any, *, base_margin: Any = None, output_type: OutputType = "numpy"
+    ) -> Any:
         """Compute the raw scores.
 
         Parameters
         ----------
-        X, base_margin
+        X, base_margin, output_type
             As for `predict`.
 
         Returns
@@ -76,7 +80,7 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         ndarray of shape (n_samples,) or (n_samples, n_classes)
             For two classes, the log-odds of the second.
         """
-        return self._score(self._raw, X, base_margin)
+        return self._score(RAW_SCORES, X, base_margin, output_type)
 
     def staged_predict_proba(self, X: Any, *, base_margin: Any = None) -> Iterator[np.ndarray]:
         """Predict the probabilities after each round, up to the best.
@@ -91,7 +95,7 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         ndarray of shape (n_samples, n_classes)
             What `predict_proba` would give if training had ended there.
         """
-        return self._stages(self._probabilities, X, base_margin)
+        return self._stages(self._probabilities(), X, base_margin)
 
     def staged_decision_function(self, X: Any, *, base_margin: Any = None) -> Iterator[np.ndarray]:
         """Compute the raw scores after each round, up to the best.
@@ -106,7 +110,7 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         ndarray of shape (n_samples,) or (n_samples, n_classes)
             What `decision_function` would give if training had ended there.
         """
-        return self._stages(self._raw, X, base_margin)
+        return self._stages(RAW_SCORES, X, base_margin)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute the accuracy of the predicted classes.
@@ -124,14 +128,9 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         check_alignment(X=X, y=y, sample_weight=sample_weight)
         return super().score(X, y, sample_weight)
 
-    def _predicted(self, scores: Floats) -> np.ndarray:
-        codes = (scores[0] > 0).view(np.int8) if len(scores) == 1 else scores.argmax(axis=0)
-        return self.classes_[codes]
+    def _predicted(self) -> ResultForm:
+        return ResultForm(classes=self.classes_)
 
-    def _probabilities(self, scores: Floats) -> np.ndarray:
-        shares = apply_link(self.model_.link, scores)
-        if len(shares) > 1:
-            return self._raw(shares)
-        both = np.empty((shares.shape[1], 2))
-        both[:, 0], both[:, 1] = 1 - shares[0], shares[0]
-        return both
+    def _probabilities(self) -> ResultForm:
+        model = self._fitted()
+        return ResultForm(model.link, with_complement=model.forest.n_outputs == 1)
