@@ -48,7 +48,12 @@ def test_a_wrong_copy(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "stage"), [("copy_cells", "kernel launch"), ("add_trees", "prediction")]
+    ("kernel", "stage"),
+    [
+        ("copy_cells", "kernel launch"),
+        ("add_trees_compact", "prediction"),
+        ("write_results", "prediction"),
+    ],
 )
 def test_a_kernel_that_does_nothing(monkeypatch, kernel, stage):
     alter_launches(monkeypatch, kernel, lambda grid, args: (0, args))

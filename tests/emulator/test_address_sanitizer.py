@@ -30,6 +30,7 @@ def test_training_and_prediction_stay_in_bounds(sanitized):
     """
     launched = run(sys.executable, "-c", code, **sanitized).split()
     assert TRAINING | {"add_trees", "rank_queries", "fold_uint64", "repack"} <= set(launched)
+    assert {"tally_window", "sum_ndcg", "select_digits", "write_results"} <= set(launched)
 
 
 def test_a_read_just_past_the_end_is_reported(sanitized):
