@@ -100,7 +100,7 @@ def run_workload(options: argparse.Namespace, name: str) -> Runs:
         figures = measure.run(job, options.timeout)
         runs.setdefault(label, {}).setdefault(library, []).append(figures)
         shown = "  ".join(f"{key} {value:.5g}" for key, value in figures.items())
-        print(f"{label:12}{library:20}{shown}", flush=True)
+        print(f"{label:16}{library:20}{shown}", flush=True)
     return runs
 
 

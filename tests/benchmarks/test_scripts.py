@@ -39,3 +39,20 @@ def test_two_workers_are_measured(library, tmp_path, monkeypatch):
     # Five root histograms, each way, at no less than four bytes a bin.
     assert figures["wire_mb"] > 5 * 5 * 200 * 4 / 1e6
     assert figures["log_loss"] < 0.69 and figures["memory_mb"] > 0
+
+
+def test_best_first_growth_is_judged_by_its_steps_and_against_one_process():
+    runs = {
+        "tall": {"gbdist": [{"fit_s": 2.0, "steps": 20.0}]},
+        tables.divided("tall"): {"gbdist": [{"fit_s": 3.0, "steps": 20.0}]},
+    }
+    assert "| tall | 1 | 20.0 | 2.00 | 3.00 | 1.50x |" in tables.leaves(runs)
+    targets = tables.targets({}, {}, {}, runs)
+    assert "20.0 | at most 40 | met" in targets and "1.50x | at most 1x | missed" in targets
+
+
+def test_the_steps_of_a_tree_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "BUILD", tmp_path)
+    folder = workloads.cached("tall", rows=4000, columns=5)
+    job = measure.Job("gbdist", str(folder), trees=5, threads=1, predict=False, max_leaves=3)
+    assert measure._measure(job)["steps"] == 2  # The root, and its children.
