@@ -5,6 +5,7 @@ build still preprocesses its own copy of the sources, so a file that a package l
 ccache can't do this job: it hashes the paths of headers, which differ in each isolated build.
 """
 
+import fcntl
 import hashlib
 import os
 import re
@@ -25,12 +26,14 @@ def compile_once(command):
     compiler = subprocess.check_output([command[0], "--version"])
     key = hashlib.sha256(repr((compiler, flags)).encode() + Path(output).read_bytes())
     kept = CACHE / f"{key.hexdigest()}.o"
-    if kept.exists():
-        shutil.copyfile(kept, output)
-        return
-    subprocess.run(command, check=True)
     CACHE.mkdir(parents=True, exist_ok=True)
-    Path(shutil.copyfile(output, kept.with_suffix(f".{os.getpid()}"))).replace(kept)
+    with open(kept.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another build may be compiling this very object.
+        if kept.exists():
+            shutil.copyfile(kept, output)
+            return
+        subprocess.run(command, check=True)
+        Path(shutil.copyfile(output, kept.with_suffix(f".{os.getpid()}"))).replace(kept)
 
 
 if __name__ == "__main__":
