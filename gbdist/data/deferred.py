@@ -19,6 +19,7 @@ class BlockSource(Protocol):
     empty_columns: frozenset[int]  # Those known to have no value.
     origins: list[tuple[str, int]]  # Each file or batch, and the row at which it ends.
     digest: str  # Equal for equal rows, from equal files if they come from files.
+    key: str  # For a cache: it changes with any value of a numeric column.
     spill: Spill
 
     def blocks(self, unwanted: Collection[int]) -> Iterator[tuple[slice, np.ndarray]]:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from gbdist.data.cache.protocol import Cache
 from gbdist.data.checks.alignment import IndexMismatch, compare_indexes
 from gbdist.data.columns import Rows
 from gbdist.data.deferred import DeferredColumns
@@ -36,6 +37,7 @@ class Part:
     position: int | None = None
     # How the fields' pandas indexes differed. `read` notes this before it drops them.
     index_mismatches: tuple[IndexMismatch, ...] = ()
+    cache: Cache | None = None  # That of the `Dataset` which the rows are from.
 
     def read(self, categorical: CategoricalFeatures) -> "Part":
         """The same rows as a `Table` and NumPy arrays. Their values are checked later."""
@@ -57,6 +59,7 @@ class Part:
             None if self.qid is None else read_vector(self.qid, "qid", n_rows),
             self.position,
             self.index_mismatches or compare_indexes(arguments),
+            self.cache,
         )
 
     def __getitem__(self, rows: Rows) -> "Part":

@@ -32,6 +32,8 @@ class Source:
         self.dtype = dtype
         self.spill = spill or NoSpill()
         self.matrix: Matrix | None = None  # All the rows, if they are one array in memory.
+        self.key: str | None = None  # If they are streamed: it changes with any of their values.
+        self.on_release: Callable[[], None] = lambda: None  # What a pass would have done besides.
 
     @classmethod
     def of(cls, matrix: Matrix) -> Self:
@@ -51,6 +53,11 @@ class Source:
         """
         batches, self._read, self.matrix = self._start(), None, None
         return self._checked(part for batch in batches for part in scratch.drain(batch))
+
+    def release(self) -> None:
+        """In place of the passes, if their results are known."""
+        self._read = self.matrix = None
+        self.on_release()
 
     def _start(self) -> Iterable[Matrix]:
         if self._read is None:

@@ -94,6 +94,7 @@ class ScannedRows:
     empty_columns: frozenset[int] = frozenset()
     origins: list[tuple[str, int]] = field(default_factory=list)
     digest: str = ""
+    key: str = ""
     # For each set of columns that a pass has left out, its checksum by the rows read so far.
     checksums: dict[frozenset[int], dict[int, int]] = field(default_factory=dict)
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from gbdist.data.cache.checksums import key_of
+from gbdist.data.cache.protocol import Cache, Entry, put
 from gbdist.data.columns import CategoricalColumn
 from gbdist.data.deferred import BlockSource, DeferredColumns
 from gbdist.data.encoding import encode, matrix_type
@@ -18,6 +20,18 @@ from gbdist.data.table import Table
 def spill_of(tables: Sequence[Table]) -> Spill | None:
     """None unless a table is streamed."""
     return next((t.data.source.spill for t in tables if isinstance(t.data, DeferredColumns)), None)
+
+
+def key_of_rows(tables: Sequence[Table], schema: Schema) -> str | None:
+    """It changes with any value of the tables' matrix. None unless all are streamed."""
+    facts: list[object] = [sorted(schema.categories.items())]
+    for table in tables:
+        if not isinstance(table.data, DeferredColumns):
+            return None
+        facts += [table.data.source.key, table.data.kept]
+        for index, column in table.categories.items():  # Its own codes may differ in each pass.
+            facts += [index, key_of(column.recode(schema.codes[index], matrix_type([], schema)))]
+    return key_of(*facts) if tables else None
 
 
 class _TableEncoder:
@@ -54,12 +68,20 @@ class _TableEncoder:
 class StoredRows:
     """The matrix of an eval set. If it is streamed, it is in a file, and to be filled."""
 
-    def __init__(self, tables: Sequence[Table], schema: Schema, *, sparse: bool = False) -> None:
+    def __init__(
+        self, tables: Sequence[Table], schema: Schema, sparse: bool, cache: Cache | None, slot: str
+    ) -> None:
+        self._place: tuple[Cache, str, str] | None = None  # Where to keep it, once it is filled.
         self._unfilled: dict[BlockSource, tuple[_TableEncoder, np.ndarray]] = {}
         self.matrix: Matrix
         if (spill := spill_of(tables)) is None:
             self.matrix = encode(tables, schema, sparse=sparse)
             return
+        if cache is not None and (key := key_of_rows(tables, schema)):
+            if entry := cache.get(slot, key):
+                self.matrix = entry.arrays["matrix"]
+                return
+            self._place = cache, slot, key
         # By columns, so that scoring a tree reads only the pages of the columns that it uses.
         shape, start = (sum(table.n_rows for table in tables), schema.n_features), 0
         self.matrix = matrix = spill.empty(shape, matrix_type(tables, schema), "F")
@@ -84,6 +106,9 @@ class StoredRows:
         for source, (encoder, _) in list(self._unfilled.items()):
             for rows, block in source.blocks(encoder.categories):
                 self.take(source, rows, block)
+        if self._place is not None:
+            put(*self._place, Entry(None, {"matrix": np.asarray(self.matrix)}))
+            self._place = None
 
 
 def stream(tables: Sequence[Table], schema: Schema, held_out: StoredRows | None = None) -> Source:
@@ -103,4 +128,8 @@ def stream(tables: Sequence[Table], schema: Schema, held_out: StoredRows | None 
             held_out.fill()
 
     size = MatrixSize(sum(table.n_rows for table in tables), schema.n_features)
-    return Source(read, size, matrix_type(tables, schema), spill_of(tables))
+    source = Source(read, size, matrix_type(tables, schema), spill_of(tables))
+    source.key = key_of_rows(tables, schema)
+    if held_out is not None:
+        source.on_release = held_out.fill
+    return source

@@ -10,6 +10,7 @@ from gbdist.data.schema import Schema
 from gbdist.data.shard import Part, Shard, naming
 from gbdist.data.sources.dataset import Dataset, part_of, roles_of, source_kind
 from gbdist.data.sources.readers import FunctionReader, batch_rows
+from gbdist.data.sources.reuse import cache_of, first_pass
 from gbdist.data.sources.roles import ColumnRoles, column_names, data_columns
 from gbdist.data.sources.streamed import StreamedPart
 from gbdist.data.table import CategoricalFeatures, Table
@@ -31,11 +32,13 @@ def open_shard(
     """
 
     def open_rows(rows: Any, fitted: Sequence[str] | None = None) -> Any:
+        if source_kind(rows) == "memory":
+            return replace(part_of(rows, fitted), cache=cache_of(rows))
         if source_kind(rows) not in STREAMED:
-            return part_of(rows, fitted) if source_kind(rows) == "memory" else rows
-        part = open_source(rows, fitted)
+            return rows
+        part = replace(open_source(rows, fitted), cache=cache_of(rows))
         part = replace(part, known_categorical=tuple(known.categories) if known else ())
-        return part if part.files else part.read(categorical)
+        return part if part.files else first_pass(rows, part, categorical)
 
     train = open_rows(*given.train)
     X = getattr(train, "X", None)

@@ -1,6 +1,7 @@
 """Reads Parquet files in batches of a bounded size, and divides them among ranks."""
 
 import hashlib
+import os
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -10,7 +11,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow.fs import LocalFileSystem
 
+from gbdist.data.cache.checksums import key_of
 from gbdist.data.shard import naming
 from gbdist.data.sources.listing import ListedFile
 from gbdist.data.sources.readers import NamedFrame, batch_rows, require_same_columns
@@ -69,6 +72,11 @@ class ParquetReader:
     def digest(self) -> str:
         facts = [(file.digest, file.listed.partition) for file in self.files]
         return hashlib.sha256(repr([facts, self.start, self.stop]).encode()).hexdigest()[:16]
+
+    def key(self) -> str:
+        """It changes if a file is written to, moved or replaced."""
+        files = [(f.listed.path, f.stamp, _local_stamp(f.listed)) for f in self.files]
+        return key_of(self.digest, files)
 
     def layouts(self) -> list[ParquetFile]:
         """The first file with each schema."""
@@ -176,6 +184,14 @@ def _data_columns(file: ParquetFile) -> list[str]:
 def _stamp(listed: ListedFile) -> tuple[int, int | None]:
     info = listed.filesystem.get_file_info(listed.path)
     return info.size, info.mtime_ns
+
+
+def _local_stamp(listed: ListedFile) -> tuple[int, int] | None:
+    """Tools that copy files can restore the modification time, but not the change time."""
+    if not isinstance(listed.filesystem, LocalFileSystem):
+        return None
+    status = os.stat(listed.path)
+    return status.st_ino, status.st_ctime_ns
 
 
 def _read(file: ParquetFile, columns: Sequence[str], start: int, stop: int) -> Iterator[Any]:

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
+from gbdist.data.cache.checksums import ColumnChecksums, key_of
+from gbdist.data.cache.parts import entry_of, part_from
+from gbdist.data.cache.protocol import Cache, put
 from gbdist.data.collector import ColumnCollector
 from gbdist.data.columns import CategoricalColumn, Column, as_categories, as_numbers
 from gbdist.data.deferred import DeferredColumns
@@ -48,6 +51,8 @@ class StreamedPart:
     known_categorical: tuple[int, ...] = ()
     # Only of files: the columns that surely hold numbers, and floats that hold them.
     number_types: dict[str, np.dtype] = field(default_factory=dict)
+    cache: Cache | None = None
+    slot: str = "scan-0of1"  # Of the cache, for the first pass over files.
 
     @classmethod
     def of(
@@ -75,7 +80,7 @@ class StreamedPart:
 
     def share(self, rank: int, size: int) -> Self:
         assert self.files is not None
-        return replace(self, reader=self.files.share(rank, size))
+        return replace(self, reader=self.files.share(rank, size), slot=f"scan-{rank}of{size}")
 
     def frames(self, columns: list[Any] | None = None) -> Generator[tuple[NamedFrame, ColumnRoles]]:
         """A pass, by default over all columns with a role. The roles list their features."""
@@ -93,6 +98,25 @@ class StreamedPart:
 
     def read(self, categorical: CategoricalFeatures) -> Part:
         """The first pass. The result's values are checked later, as those of any part are."""
+        if self.files is None or self.cache is None:
+            return replace(self._scan(categorical), cache=self.cache)
+        if not self.files.n_rows:
+            return Part(
+                Table(0, 0, None, {}), np.empty(0), position=self.position, cache=self.cache
+            )
+        rows, known = _FirstPass(self, self.roles, categorical).rows, self.known_categorical
+        # A warm start can use a plain fit's pass, if that found the same columns categorical.
+        for key in (key_of(rows.key, self.roles, categorical, each) for each in ((), known)):
+            if entry := self.cache.get(self.slot, key):
+                part = part_from(entry, rows, self.X)
+                if part.X.categories.keys() >= set(known):
+                    break
+        else:
+            part = self._scan(categorical)
+            put(self.cache, self.slot, key, entry_of(part))
+        return replace(part, position=self.position, cache=self.cache)
+
+    def _scan(self, categorical: CategoricalFeatures) -> Part:
         scan, columns, total = None, None, None
         if self.files is not None:
             scan = _FirstPass(self, self.roles, categorical)
@@ -116,6 +140,9 @@ class _FirstPass:
         self._part, self._features = part, list(roles.features or ())
         names, spill = check_names(self._features), Spill(part.cache_dir)
         self.rows = ScannedRows(part.reader, roles, names, part.files is not None, spill)
+        if part.files is not None:
+            self.rows.digest, self.rows.key = part.files.digest, key_of(part.files.key(), names)
+        self._column_checksums = ColumnChecksums(len(self._features))
         self._by_type = isinstance(categorical, str)
         self._chosen = set(chosen_columns(categorical, names, len(self._features)))
         self._known = set(part.known_categorical)
@@ -149,6 +176,7 @@ class _FirstPass:
         if not rows.is_files:
             block = stack(numbers, (len(frame), len(self._features)))
             self._checksum.add(block, target_block(targets, len(frame)))
+            self._column_checksums.add(block)
             self._checksums[rows.n_rows] = self._checksum.value
 
     def _typed(self, index: int, column: Column) -> Column:
@@ -161,8 +189,9 @@ class _FirstPass:
     def finish(self) -> Part:
         rows, files = self.rows, self._part.files
         rows.empty_columns = frozenset(j for j, each in self._collectors.items() if each.is_empty)
-        rows.digest = f"{self._checksum.value:08x}" if files is None else files.digest
         if files is None:
+            rows.digest = f"{self._checksum.value:08x}"
+            rows.key = key_of(rows.n_rows, self._column_checksums.values)
             rows.checksums[frozenset()] = self._checksums
         columns = ((index, each.finish()) for index, each in self._collectors.items())
         categories = {j: column for j, column in columns if isinstance(column, CategoricalColumn)}

@@ -3,28 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from gbdist.backends.protocol import Backend, Batch, BinnedData, Bins
+from gbdist.backends.protocol import Backend, Batch, BinArrays, BinnedData
 from gbdist.numerics import Floats
 from gbdist.training.agreement import shared_errors
 from gbdist.training.binning.columns import Columns, encoded_levels, partitioned_levels
 from gbdist.training.binning.digest import RowDigest
 from gbdist.training.binning.edges import find_bins
 from gbdist.training.binning.replay import Replay
+from gbdist.training.binning.reuse import BinCache, FeatureBins
 from gbdist.training.binning.summary import Summary
 from gbdist.training.binning.target_statistics import encode_features
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState
-
-
-@dataclass(frozen=True, eq=False)
-class FeatureBins:
-    """What the first pass gives. It depends on `max_bin` and the seed, and on no label."""
-
-    bins: Bins
-    codes: dict[int, np.ndarray]  # The rows' levels, in the features that get target statistics.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +40,9 @@ def bin_rows(
     `features` is the result of the first pass, if that has been made. Its codes are used up.
     """
     levels = encoded_levels(data.schema)
-    features = features or find_feature_bins(params, data, backend)
+    cache = BinCache(params, data, backend)
+    features = features or cache.features() or find_feature_bins(params, data, backend)
+    cache.keep_features(features)
     # Only these depend on the labels. Their columns follow the features'.
     statistics, extra_bins = encode_features(features.codes, levels, data, params.random_state)
     columns = Columns(features.bins, data.schema, statistics)
@@ -65,12 +58,14 @@ def bin_rows(
                 replay.add(batch, rows)
             yield batch
 
-    spill = data.source.spill
-    arrays = spill.zeros_in_file if spill.folder and backend.on_host else None
-    with shared_errors(data.group):
-        binned = backend.bin(last_pass(), columns.bins, data.source.size, arrays)
-    if digest:
-        binned = replace(binned, digest=digest.finish())
+    def make(arrays: BinArrays | None) -> BinnedData:
+        with shared_errors(data.group):
+            binned = backend.bin(last_pass(), columns.bins, data.source.size, arrays)
+        return replace(binned, digest=digest.finish()) if digest else binned
+
+    may_reuse = replay is None or not replay.needs_raw_rows
+    binned = cache.reopen(columns.bins, extra_bins, with_digest) if may_reuse else None
+    binned = binned or cache.store(make, extra_bins)
     if replay is None:
         return BinningResult(binned, columns, None)
     return BinningResult(binned, columns, replay.finish(binned), replay.ends_on_bins)

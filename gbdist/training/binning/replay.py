@@ -26,6 +26,7 @@ class Replay:
         self._backend = backend
         self._raw, self._binned = _divide(_with_cuts_as_splits(forest, columns), columns)
         self.ends_on_bins = self._binned.n_trees > 0
+        self.needs_raw_rows = self._raw.n_trees > 0
         self._raw_reads_statistics = bool((self._raw.nodes["feature"] >= columns.n_features).any())
         self._scores = np.empty((forest.n_outputs, targets.n_rows))
         self._scores[:] = targets.start_scores(forest.base_score)

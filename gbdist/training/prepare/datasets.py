@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gbdist._warnings import warn
+from gbdist.data.cache.protocol import Cache
 from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import moved_to
 from gbdist.data.encoding import encode
@@ -50,6 +51,7 @@ class TrainingData:
     weights: Weights
     evals: tuple[EncodedRows, ...]
     group: Group  # The ranks that hold the rows between them.
+    cache: Cache | None = None  # That of the training rows' `Dataset`.
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,11 @@ def prepare(
         traits[0] = replace(
             traits[0], weighted=traits[0].weighted or params.class_weight == "balanced"
         )
+    caches = [parts[0].cache if parts else None for parts in (raw.train, *raw.evals)]
     del raw
     if params.validation_fraction is not None:
         shard = hold_out(shard.train, classes, params, group)
-        traits *= 2
+        traits, caches = traits * 2, caches * 2
     if params.init_model is None:
         schema = find_schema([part.X for part in shard.train], group)
     elif learns_new_levels:
@@ -113,12 +116,12 @@ def prepare(
     # This block is also a barrier. A rank may read X from another rank's GPU, and that read must
     # end before a collective starts there, or it could wait behind the collective for ever.
     with shared_errors(group):
-        source, matrices = _encode(shard, traits, schema, params, device)
+        source, matrices = _encode(shard, traits, caches, schema, params, device, group)
     evals = tuple(map(EncodedRows, matrices, eval_targets))
     weights = Weights.of(targets, group, significant_hessian(params))
     check_scores(targets, eval_targets, objective.n_outputs, device is None, group)
     return TrainingData(
-        schema, classes, objective, constraints, source, targets, weights, evals, group
+        schema, classes, objective, constraints, source, targets, weights, evals, group, caches[0]
     )
 
 
@@ -235,9 +238,11 @@ def _check_output_count(count: int, what: str) -> None:
 def _encode(
     shard: Shard[CheckedPart],
     traits: Sequence[_Traits],
+    caches: Sequence[Cache | None],
     schema: Schema,
     params: TrainParams,
     device: int | None,
+    group: Group,
 ) -> tuple[Source, list[Matrix]]:
     """The features of the training rows, and of each eval set."""
 
@@ -248,7 +253,8 @@ def _encode(
     is_streamed = spill_of(tables.train) is not None
     for index, own in enumerate(tables.evals):
         with naming_eval_set(index):
-            stored = StoredRows(own, schema, sparse=traits[index + 1].sparse)
+            slot = f"eval{index}-{group.rank}of{group.size}"
+            stored = StoredRows(own, schema, traits[index + 1].sparse, caches[index + 1], slot)
             stored.fill()
         evals.append(placed(stored.matrix))
     if is_streamed:

@@ -1,0 +1,145 @@
+"""A cache in a folder, with a file for each slot. Any number of processes may share it.
+
+A file is a preamble, arrays that start on page boundaries so that they can be mapped, and a JSON
+table. The table has the key and each array's checksum, and the preamble has the table's. A file
+that fails any check counts as absent, and is replaced. It is written under another name and then
+renamed, so a reader sees a whole file or none, and keeps the one that it has mapped.
+"""
+
+import errno
+import fcntl
+import json
+import mmap
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gbdist import __version__
+from gbdist.data.cache.checksums import checksum, key_of
+from gbdist.data.cache.protocol import Draft, Entry
+
+VERSION = 1
+
+_MAGIC = b"GBDCACHE"
+_PREAMBLE = struct.Struct("<8sIIQ")  # Magic, version, the table's CRC-32, the table's offset.
+_ENTRY_SUFFIX, _DRAFT_SUFFIX = ".gbdist-cache", ".gbdist-draft"
+
+
+@dataclass(frozen=True)
+class FolderCache:
+    folder: Path
+    source: str  # Keeps the slots of the data sets that share the folder apart.
+
+    def get(self, slot: str, key: str) -> Entry | None:
+        try:
+            with open(self._path(slot), "rb") as file:
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            magic, version, crc, offset = _PREAMBLE.unpack_from(memory)
+        except (OSError, ValueError, struct.error):
+            return None
+        if (magic, version) != (_MAGIC, VERSION) or offset >= len(memory):
+            return None
+        text = memory[offset:]
+        if zlib.crc32(text) != crc or (table := json.loads(text))["key"] != [__version__, key]:
+            return None
+        arrays = {}
+        for name, (start, dtype, shape, order, expected) in table["arrays"].items():
+            arrays[name] = np.ndarray(shape, dtype, memory, start, order=order)
+            if checksum(arrays[name]) != expected:
+                return None
+        return Entry(table["metadata"], arrays)
+
+    @contextmanager
+    def draft(self, slot: str, key: str) -> Iterator[Draft]:
+        path = self.folder / f"{secrets.token_hex(8)}{_DRAFT_SUFFIX}"
+        with _explaining(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._remove_abandoned_drafts()
+            file = open(path, "x+b", buffering=0)  # noqa: SIM115
+        try:
+            with suppress(OSError):  # The file system may have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield _FileDraft(file, path, self._path(slot), key)
+        finally:
+            file.close()
+            path.unlink(missing_ok=True)
+
+    def _path(self, slot: str) -> Path:
+        return self.folder / f"{key_of(self.source)[:16]}-{slot}{_ENTRY_SUFFIX}"
+
+    def _remove_abandoned_drafts(self) -> None:
+        """A writer holds a lock on its draft, which ends with its process."""
+        for path in self.folder.glob(f"*{_DRAFT_SUFFIX}"):
+            with suppress(OSError), open(path, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+
+
+class _FileDraft:
+    def __init__(self, file: BinaryIO, path: Path, target: Path, key: str) -> None:
+        self._file, self._path, self._target, self._key = file, path, target, key
+        self._end = _PREAMBLE.size
+        self._arrays: dict[str, tuple[int, np.ndarray]] = {}
+
+    def zeros(self, name: str, n_bytes: int) -> NDArray[np.uint8]:
+        with _explaining(self._path.parent, n_bytes):
+            start = self._reserve(n_bytes)
+            memory = mmap.mmap(self._file.fileno(), max(n_bytes, 1), offset=start)
+        array = np.frombuffer(memory, np.uint8, n_bytes)
+        self._arrays[name] = start, array
+        return array
+
+    def commit(self, metadata: Any, arrays: Mapping[str, np.ndarray]) -> None:
+        with _explaining(self._path.parent, sum(array.nbytes for array in arrays.values())):
+            for name, given in arrays.items():
+                array = given if given.flags.forc else given.copy()
+                self._arrays[name] = self._append(array.ravel("K").view(np.uint8).data), array
+            listed = {
+                name: [start, a.dtype.str, a.shape, "F" if np.isfortran(a) else "C", checksum(a)]
+                for name, (start, a) in self._arrays.items()
+            }
+            table = {"key": [__version__, self._key], "metadata": metadata, "arrays": listed}
+            text = json.dumps(table).encode()
+            preamble = _PREAMBLE.pack(_MAGIC, VERSION, zlib.crc32(text), self._append(text))
+            os.pwrite(self._file.fileno(), preamble, 0)
+            # No fsync: the checksums find what a power cut leaves. And if someone has emptied the
+            # folder meanwhile, this fit still has its arrays.
+            with suppress(FileNotFoundError):
+                os.replace(self._path, self._target)
+
+    def _reserve(self, n_bytes: int) -> int:
+        """Return the offset. Writing to a mapped hole in a full disk would kill the process."""
+        start = self._end + -self._end % mmap.ALLOCATIONGRANULARITY
+        self._end = start + max(n_bytes, 1)
+        os.posix_fallocate(self._file.fileno(), start, self._end - start)
+        return start
+
+    def _append(self, data: bytes | memoryview) -> int:
+        start, done = self._reserve(len(data)), 0
+        while done < len(data):
+            done += os.pwrite(self._file.fileno(), data[done:], start + done)
+        return start
+
+
+@contextmanager
+def _explaining(folder: Path, n_bytes: int = 0) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        what = f"{n_bytes / 1e6:,.1f} MB more" if n_bytes else "a file"
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or choose" if is_full else "Choose"
+        raise OSError(
+            error.errno,
+            f"Can't write {what} to the cache_dir {os.fspath(folder)!r}: {error.strerror}. "
+            f"{remedy} a writable folder on a local disk with room.",
+        ) from error
