@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from gbdist.data.sources.dataset import Dataset
     from gbdist.distributed import DistributedError, DistributedTimeoutError
     from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
+    from gbdist.estimators.cross_validation import CVResult, cv
     from gbdist.gpu import GpuError, GpuTimeoutError
     from gbdist.model import Model, NewerFormatError
     from gbdist.training.progress import RoundState
 
 __version__ = "0.1.0"
 __all__ = [
+    "CVResult",
     "DataWarning",
     "Dataset",
     "DistributedError",
@@ -30,12 +32,14 @@ __all__ = [
     "Model",
     "NewerFormatError",
     "RoundState",
+    "cv",
     "load_model",
 ]
 
 # Each name is imported at its first use: worker processes import this package too, and would
 # otherwise spend a second on scikit-learn.
 _MODULE_OF = {
+    "CVResult": "gbdist.estimators.cross_validation",
     "Dataset": "gbdist.data.sources.dataset",
     "DistributedError": "gbdist.distributed",
     "DistributedTimeoutError": "gbdist.distributed",
@@ -47,6 +51,7 @@ _MODULE_OF = {
     "Model": "gbdist.model",
     "NewerFormatError": "gbdist.model",
     "RoundState": "gbdist.training.progress",
+    "cv": "gbdist.estimators.cross_validation",
     "load_model": "gbdist.estimators",
 }
 _SUBPACKAGES = ("distributed", "export", "plot")

@@ -21,6 +21,7 @@ from gbdist.engines.failures import Failure
 from gbdist.engines.protocol import Finished, Send
 from gbdist.model.model import Model
 from gbdist.training.context import WorkerContext
+from gbdist.training.cv.worker import cv_worker
 from gbdist.training.group import Group
 from gbdist.training.memory import TRAINING_ADVICE
 from gbdist.training.params import RunConfig, TrainParams
@@ -92,6 +93,8 @@ class Worker:
             nullcontext() if device is None else lock.held([device], group.allgather, self._check),
             reading_progress(group.rank == 0 and self._config.verbose, group),
         ):
+            if self._params.folds is not None:
+                return cv_worker(self._params, self._config, context, shard, observers)
             return train_worker(self._params, self._config, context, shard, report, observers)
 
     def run(

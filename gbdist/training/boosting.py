@@ -34,7 +34,7 @@ def boost(
     rows gives what an unbroken fit would; `binned` must hold the rows' scores under its trees.
     """
     objective, group = data.objective, data.group
-    start = start or _beginning(data)
+    start = start or initial_state(data)
     patience_start = find_patience_start(params, data, binned, start, backend)
     start = replace(start, patience_start=patience_start)
     evaluation = Evaluation(params, data, start, backend)
@@ -55,7 +55,7 @@ def boost(
         metrics = evaluation.add_round(builder.last_round()) if data.evals else {}
         state = RoundState(iteration, group.rank, metrics)
         if any_callbacks:
-            stopped = group.any(_run_callbacks(callbacks, state))
+            stopped = group.any(run_callbacks(callbacks, state))
         for observer in observers:
             observer(state, state_so_far)
 
@@ -73,7 +73,7 @@ def boost(
     return result
 
 
-def _run_callbacks(callbacks: Sequence[Callback], state: RoundState) -> bool:
+def run_callbacks(callbacks: Sequence[Callback], state: RoundState) -> bool:
     """Run them all, and tell whether one asks to stop."""
     stop = False
     for callback in callbacks:
@@ -89,7 +89,7 @@ def _run_callbacks(callbacks: Sequence[Callback], state: RoundState) -> bool:
     return stop
 
 
-def _beginning(data: TrainingData) -> BoostingState:
+def initial_state(data: TrainingData) -> BoostingState:
     objective = data.objective
     if data.targets.margins is None:
         score = objective.intercept(data.targets, data.weights)

@@ -9,6 +9,7 @@ from gbdist.backends.protocol import Backend, Floats
 from gbdist.model.forest import Forest
 from gbdist.model.model import History
 from gbdist.training.metrics.base import EvalRows, Metric, check_distinct, make_metric, measure
+from gbdist.training.metrics.early_stopping import EarlyStopping
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState
@@ -43,9 +44,7 @@ class Evaluation:
             for metric in params.eval_metric or [objective.default_metric]
         ]
         self._rounds: list[list[float]] = []  # For each round, the value of each metric.
-        # Each a loss and its round. Predictions end at the first, and patience runs from the
-        # second, which is the best since the training rows or parameters last changed.
-        self._best = self._recent_best = (math.inf, 0)
+        self._stopping = EarlyStopping(self._patience, self._patience_start)
         # The objective's own metric, as a second opinion on the one that decides.
         self._loss: Metric | None = None
         if self._patience is not None and self._metrics[-1][1].name != objective.default_metric:
@@ -85,24 +84,20 @@ class Evaluation:
         return values
 
     def _record(self, values: list[float]) -> None:
-        loss = _as_loss(self._metrics[-1][1], values[-1])
-        index = len(self._rounds)
-        if index == self._patience_start - 1:  # The new rounds must improve on the last old one.
-            self._recent_best = (math.inf, index)
-        if loss < self._recent_best[0]:  # A tie is no progress, and nor is NaN.
-            self._recent_best = (loss, index)
-        if loss < self._best[0]:
-            self._best = (loss, index)
+        self._stopping.add(self.loss_of(values[-1]))
         self._rounds.append(values)
 
     @property
     def best_iteration(self) -> int | None:
-        return self._best[1] if self._patience is not None and self._rounds else None
+        return self._stopping.best[1] if self._patience is not None and self._rounds else None
 
     @property
     def has_stopped(self) -> bool:
-        patience = self._patience
-        return patience is not None and len(self._rounds) - self._recent_best[1] > patience
+        return self._stopping.has_stopped
+
+    def loss_of(self, value: float) -> float:
+        """A value of the metric that decides, with the sign that makes lower better."""
+        return _as_loss(self._metrics[-1][1], value)
 
     def warn_if_misled(self) -> None:
         """Say so if the deciding metric never had a value, or ran against the loss throughout."""
@@ -110,7 +105,7 @@ class Evaluation:
             return
         name, metric = self._metrics[-1]
         first, last = self._rounds[0][-1], self._rounds[-1][-1]
-        if self._best[0] == math.inf:
+        if self._stopping.best[0] == math.inf:
             warn(
                 f"Early stopping kept only the first round, because {metric.name} on {name} was "
                 f"never finite (last {last}). Choose another eval_metric."

@@ -178,6 +178,7 @@ class TrainParams(ClassificationParams, RegressionParams, CommonParams):
     task: Task
     objective: str | ObjectiveFunction
     init_model: Model | None = None  # The model that a warm start continues.
+    folds: Any = None  # A splitter of scikit-learn, if this is a cross-validation.
     # All the estimator's parameters as plain data, which the model keeps.
     recorded: dict[str, Any] = field(default_factory=dict)
     # Names this process's call of `fit`, so that a restart knows a checkpoint lock as its own.

@@ -1,0 +1,1 @@
+"""Cross-validation: a fit for each fold, with one decision to stop."""

@@ -1,0 +1,101 @@
+"""Divides each rank's rows into the folds that a splitter makes of all ranks' rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gbdist.data.columns import CategoricalColumn
+from gbdist.data.shard import Part, Shard, read_shard
+from gbdist.data.sources.spooled import spooled
+from gbdist.data.vectors import finite_numbers, read_classes, read_identifiers
+from gbdist.numerics import Integers
+from gbdist.training.agreement import count_before, pool_levels, shared_errors
+from gbdist.training.group import Group
+from gbdist.training.params import TrainParams
+
+MAX_FOLDS = 1000  # All of them are in memory at once.
+TOO_MANY_FOLDS = f"cv has more than {MAX_FOLDS:,} folds, and all train at once. Ask for fewer."
+
+_TRAIN, _HELD_OUT = 1, 2  # A row's role in a fold; 0 if it has none.
+
+
+def split_shard(params: TrainParams, shard: Shard, group: Group) -> Iterator[Shard[Part]]:
+    """For each fold, this rank's rows to train on and its one eval set. A collective.
+
+    The splitter runs on rank 0 alone, since it may draw at random. A part's `qid` is its groups.
+    """
+    with shared_errors(group):
+        parts = [p for p in read_shard(shard, params.categorical_features).train if p.X.n_rows]
+        parts = [replace(part, X=spooled(part.X), cache=None) for part in parts]
+        labels = [_labels(part, params) for part in parts]
+        groups = [read_identifiers(part.qid, "groups") for part in parts if part.qid is not None]
+    lengths = np.array([part.X.n_rows for part in parts], np.int64)
+    starts, (n_rows,) = count_before(group, [part.position for part in parts], lengths[:, None])
+    rows = [np.arange(start, start + n) for start, n in zip(starts[:, 0], lengths, strict=True)]
+    everywhere = group.concatenate(np.concatenate([np.empty(0, np.int64), *rows]))
+    y = _gather(labels, everywhere, params.task == "classification", group)
+    codes = _gather(groups, everywhere, True, group) if group.any(bool(groups)) else None
+    del everywhere, labels, groups
+    with shared_errors(group):
+        folds = _roles(params.folds, int(n_rows), y, codes) if group.rank == 0 else []
+    del y, codes
+    if params.task != "ranking":
+        parts = [replace(part, qid=None) for part in parts]
+    for _ in range(group.allgather_json(len(folds))[0]):
+        roles = group.concatenate(folds.pop(0) if folds else np.empty(0, np.uint8))
+        train, held_out = (
+            tuple(p[np.flatnonzero(roles[own] == role)] for p, own in zip(parts, rows, strict=True))
+            for role in (_TRAIN, _HELD_OUT)
+        )
+        yield Shard(train, (held_out,))
+
+
+def _labels(part: Part, params: TrainParams) -> Any:
+    return read_classes(part.y) if params.task == "classification" else finite_numbers(part.y, "y")
+
+
+def _gather(pieces: Sequence[Any], rows: Integers, is_coded: bool, group: Group) -> np.ndarray:
+    """A column of all ranks' rows in their order. Levels become codes that sort as they do."""
+    if is_coded:
+        columns: Sequence[CategoricalColumn] = pieces
+        codes = {level: code for code, level in enumerate(*pool_levels(group, [columns]))}
+        pieces = [column.recode(codes, np.float64) for column in columns]
+    values = np.empty(len(rows))
+    values[rows] = group.concatenate(np.concatenate([np.empty(0), *pieces]))
+    return values.astype(np.int64) if is_coded else values
+
+
+def _roles(splitter: Any, n_rows: int, y: np.ndarray, groups: Any) -> list[np.ndarray]:
+    folds: list[np.ndarray] = []
+    for number, pair in enumerate(splitter.split(np.empty((n_rows, 0)), y, groups)):
+        if number == MAX_FOLDS:
+            raise ValueError(TOO_MANY_FOLDS)
+        roles = np.zeros(n_rows, np.uint8)
+        for role, given in zip((_TRAIN, _HELD_OUT), pair, strict=True):
+            roles[_checked(given, n_rows, number)] |= role
+        if (both := np.flatnonzero(roles == _TRAIN | _HELD_OUT)).size:
+            raise ValueError(
+                f"Fold {number} both trains on row {both[0]:,} and holds it out. Give cv pairs of "
+                "indices that have no row in common."
+            )
+        folds.append(roles)
+    if not folds:
+        raise ValueError("cv gave no folds. If it is a generator, it may have been used already.")
+    return folds
+
+
+def _checked(given: Any, n_rows: int, fold: int) -> np.ndarray:
+    rows = np.asarray(given)
+    if rows.dtype == bool and rows.shape == (n_rows,):
+        rows = np.flatnonzero(rows)
+    if not rows.size:
+        raise ValueError(f"Fold {fold} has no rows to train on, or none to hold out.")
+    if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0 or rows.max() >= n_rows:
+        raise ValueError(
+            f"Fold {fold} must give its rows as positions from 0 to {n_rows - 1:,}, or as a mask."
+        )
+    if np.bincount(rows.astype(np.intp, copy=False)).max() > 1:
+        raise ValueError(f"Fold {fold} lists a row twice. To count a row twice, give it a weight.")
+    return rows
