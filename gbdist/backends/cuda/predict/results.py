@@ -26,7 +26,7 @@ def host_results(
     if classes is not None:  # They may be text, so the GPU gives their indices.
         form = replace(form, classes=np.arange(len(classes), dtype=np.int32))
     writer = _ResultWriter(stream, form)
-    result = np.empty(form.shape(matrix.shape[0], forest.n_outputs), writer.dtype)
+    result: np.ndarray = np.empty(form.shape(matrix.shape[0], forest.n_outputs), writer.dtype)
     for rows, scores in scored_chunks(stream, forest, matrix, margins, result[:1].nbytes):
         part = stream.device.empty(result[rows].shape, result.dtype)
         writer.write(scores, part)
