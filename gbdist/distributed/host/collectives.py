@@ -201,13 +201,14 @@ class Collectives:
         return result
 
     def reduce_packed(self, call: str, reduction: PackedReduction, deadline: Deadline) -> None:
+        message = room = reduction.room
+
         def read(source: int) -> Iterator[memoryview]:
             nonlocal message
             yield self._header
             message = room[: self._check_header(call, source, 0, len(room))]
             yield message.data
 
-        message = room = reduction.room
         for turn, (target, source, _) in enumerate(self._rounds):
             self._send(call, target, reduction.pack(1 << turn).data, source, read(source), deadline)
             # Not sooner: the target must not wait for the rest of our message meanwhile.
