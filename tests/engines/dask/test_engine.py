@@ -20,6 +20,7 @@ import pytest
 import scipy.sparse
 from distributed import Client, futures_of, wait
 
+import gbdist
 from benchmarks.faults.launched import DASK_SETTINGS
 from gbdist import GBDistClassifier, GBDistRanker, _resources
 from gbdist.distributed import DistributedError
@@ -530,3 +531,12 @@ def test_index_labels_in_another_order_are_found_across_partitions(client):
     assert model.model_.fingerprint() == in_memory.model_.fingerprint()
     assert not data_warnings(model.fit, lazy_X[["x"]], lazy_y)
     assert not data_warnings(model.fit, lazy_X[["x"]].reset_index(drop=True), lazy_y)
+
+
+def test_cv_gives_the_folds_of_the_rows_in_memory(client):
+    X, y = data(600)
+    groups = np.arange(600) % 7
+    lazy = placed(client, X, [100, 450], [1, 0, 1]), da.from_array(y, 300)
+    found = gbdist.cv(regressor(), *lazy, cv=2, groups=da.from_array(groups, 200))
+    expected = gbdist.cv(regressor(), X, y, cv=2, groups=groups)
+    assert np.array_equal(found.folds["rmse"], expected.folds["rmse"])
