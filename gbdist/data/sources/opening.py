@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gbdist.data.schema import Schema
 from gbdist.data.shard import Part, Shard, naming
 from gbdist.data.sources.dataset import Dataset, part_of, roles_of, source_kind
+from gbdist.data.sources.kinds import refuse_source
 from gbdist.data.sources.readers import FunctionReader, batch_rows
 from gbdist.data.sources.reuse import cache_of, first_pass
 from gbdist.data.sources.roles import ColumnRoles, column_names, data_columns
@@ -34,6 +35,8 @@ def open_shard(
     def open_rows(rows: Any, fitted: Sequence[str] | None = None) -> Any:
         if source_kind(rows) == "memory":
             return replace(part_of(rows, fitted), cache=cache_of(rows))
+        if isinstance(rows, Part):
+            refuse_source(rows.X)
         if source_kind(rows) not in STREAMED:
             return rows
         part = replace(open_source(rows, fitted), cache=cache_of(rows))

@@ -34,7 +34,10 @@ def batch_rows(row_bytes: float) -> int:
 
 @dataclass(frozen=True)
 class FunctionReader:
-    """The function runs on the rank's own thread, since it may hold what suits no other."""
+    """The function runs on the rank's own thread, since it may hold what suits no other.
+
+    A batch is named by its number, unless it comes as a `NamedFrame`.
+    """
 
     read: Callable[[], Iterable[Any]]
 
@@ -45,8 +48,9 @@ class FunctionReader:
                 f"The source function returned a {type(batches).__name__}. It must return an "
                 "iterator of frames, as a generator does."
             )
-        for number, frame in enumerate(batches):
-            origin = f"batch {number} of the source"
+        for number, batch in enumerate(batches):
+            is_named = isinstance(batch, NamedFrame)
+            frame, origin = batch if is_named else (batch, f"batch {number} of the source")
             with naming(origin):
                 if (own := column_names(frame)) is None:
                     raise TypeError(

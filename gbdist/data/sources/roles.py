@@ -1,7 +1,8 @@
 """Which columns of a frame are the features, the label and so on."""
 
+import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from gbdist.data.shard import Part
 
 # The fields of a `Part` other than X, and the arguments of `Dataset` that give them.
 ROLE_NAMES = {"y": "label", "weights": "weight", "margins": "base_margin", "qid": "qid"}
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,12 @@ def column_names(frame: Any) -> list[Any] | None:
 def data_columns(frame: Any) -> list[Any]:
     """Without a pandas index that was stored as columns."""
     hidden = index_columns(frame.schema) if _is_arrow(frame) else set()
-    return [name for name in column_names(frame) or () if name not in hidden]
+    return without_index(column_names(frame) or (), hidden)
+
+
+def without_index(columns: Sequence[Any], index: Collection[str] = ()) -> list[Any]:
+    """An unnamed pandas index is known by its column's name, even if a reader drops the schema."""
+    return [c for c in columns if c not in index and not _UNNAMED_INDEX.fullmatch(str(c))]
 
 
 def select(frame: Any, names: Sequence[Hashable]) -> Any:

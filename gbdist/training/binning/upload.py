@@ -12,7 +12,7 @@ from gbdist.backends import start_upload
 from gbdist.backends.gpu_protocol import Upload
 from gbdist.backends.protocol import Backend
 from gbdist.data.columns import FLOATS
-from gbdist.data.shard import Shard
+from gbdist.data.shard import Part, Shard
 from gbdist.data.source import Source
 from gbdist.data.table import Table
 from gbdist.distributed.timeouts import Timeout
@@ -39,7 +39,7 @@ class EarlyUpload:
         is_whole = len(shard.train) == 1 and params.validation_fraction is None
         names_categories = params.categorical_features not in (None, "from_dtype", ())
         if is_whole and not names_categories and features.is_enabled("device_edges"):
-            X = getattr(shard.train[0], "X", None)
+            X = part.X if isinstance(part := shard.train[0], Part) else None
             self._send(X.data if isinstance(X, Table) and not X.categories else X)
 
     def finish(self, data: TrainingData, backend: Backend) -> TrainingData:
