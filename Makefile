@@ -62,7 +62,7 @@ install: $(VENV)/.gbdist $(VENV)/.group-demo $(CUDA_EXTRA:%=$(VENV)/.extra-%)
 
 # The packaging tests reuse the objects of this build.
 dev: export CMAKE_CXX_COMPILER_LAUNCHER = $(abspath $(BIN)/python);$(CURDIR)/tests/object_cache.py
-dev: install $(VENV)/.group-dev $(addprefix $(VENV)/.extra-,dask mpi onnx plot spark $(or $(CUDA_EXTRA),cuda13))
+dev: install $(VENV)/.group-dev $(addprefix $(VENV)/.extra-,dask mpi onnx plot ray spark $(or $(CUDA_EXTRA),cuda13))
 
 data: build/datasets/.complete
 

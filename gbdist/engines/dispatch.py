@@ -12,7 +12,7 @@ from gbdist.data.sources.opening import open_shard, read_unless_files
 from gbdist.distributed import Communicator
 from gbdist.distributed.environment import warn_if_one_of_many
 from gbdist.engines.cores import thread_count_in
-from gbdist.engines.lazy import is_lazy
+from gbdist.engines.lazy import is_lazy, require_one_engine
 from gbdist.engines.limits import check_worker_count
 from gbdist.engines.placement import assign_workers, choose_launcher, device_in
 from gbdist.engines.processes.engine import ProcessEngine
@@ -37,6 +37,7 @@ def fit(
     """
     if comm is not None:
         return _fit_in_group(params, config, shard, comm)
+    require_one_engine(shard)
     with reading_progress(config.verbose, Group(None)):
         shard = _open(params, shard)
     if source_kind(shard.train[0]) == "spark":
@@ -44,8 +45,12 @@ def fit(
 
         with closing(SparkEngine(params, config, shard)) as spark:
             return Supervisor(spark, config.max_restarts, config.verbose, params.n_estimators).run()
+    if source_kind(shard.train[0]) == "ray":
+        from gbdist.engines.ray.engine import RayEngine
+
+        ray = RayEngine(params, config, shard)
+        return Supervisor(ray, config.max_restarts, config.verbose, params.n_estimators).run()
     if _holds_collections(shard):
-        _refuse_other_engines(shard.train[0])
         from gbdist.engines.dask.engine import DaskEngine
 
         dask = DaskEngine(params, config, shard)
@@ -77,7 +82,10 @@ def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> Any:
         from gbdist.engines.spark import predict as on_spark
 
         return on_spark.map_rows(function, X)
-    _refuse_other_engines(X)
+    if source_kind(X) == "ray":
+        from gbdist.engines.ray import predict as on_ray
+
+        return on_ray.map_rows(function, X)
     from gbdist.engines.dask import predict
 
     return predict.map_rows(function, X, *more)
@@ -116,8 +124,3 @@ def _holds_collections(shard: Shard) -> bool:
     parts = (part for parts in (shard.train, *shard.evals) for part in parts)
     fields = (vars(part).values() if isinstance(part, Part) else [part] for part in parts)
     return any(is_lazy(value) for values in fields for value in values)
-
-
-def _refuse_other_engines(data: Any) -> None:
-    if kind := source_kind(data):
-        raise TypeError(f"There is no engine for a {kind} frame.")

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from gbdist.data.shard import Shard, naming_eval_set
 from gbdist.data.sources.dataset import source_kind
 
 
@@ -12,3 +13,24 @@ def is_lazy(value: Any) -> bool:
         return source_kind(value) in ("spark", "ray")
     # Dask's own test spares a frame the building of its graph, which is work for each partition.
     return sys.modules["dask"].is_dask_collection(value)
+
+
+def require_one_engine(given: Shard) -> None:
+    """Refuse an eval set that the training set's engine can't take, before anything is read."""
+    names = {"spark": "Spark", "ray": "Ray"}
+    own = source_kind(given.train[0])
+    for index, (rows,) in enumerate(given.evals):
+        if (kind := source_kind(rows)) == own:
+            continue
+        with naming_eval_set(index):
+            if own in names:
+                if kind not in (None, "memory") or any(map(is_lazy, vars(rows).values())):
+                    raise TypeError(
+                        f"On {names[own]}, an eval set must be a Dataset of a {names[own]} frame, "
+                        f"or be in memory. Read it with {names[own]}."
+                    )
+            elif kind in names:
+                raise TypeError(
+                    f"These rows are on {names[kind]}, but the training rows are not. Read those "
+                    f"with {names[kind]} too, or bring the eval set into memory."
+                )

@@ -1,0 +1,1 @@
+"""Training on Ray actors, and lazy prediction with Ray Data."""

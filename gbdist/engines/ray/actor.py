@@ -1,0 +1,78 @@
+"""The Ray actor that runs one rank. Its methods return at once, so the caller can watch it."""
+
+import os
+import queue
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import cloudpickle
+import ray
+
+from gbdist.data.shard import Part, Shard, naming_eval_set
+from gbdist.data.table import CategoricalFeatures
+from gbdist.engines.protocol import Message
+from gbdist.engines.ray.batches import open_parts
+from gbdist.engines.ray.blocks import RayRows
+from gbdist.engines.remote.session import RankSession, SessionSpec, StoreAddress, WorkerResources
+from gbdist.training.context import WorkerContext
+
+_POLL_SECONDS = 0.5
+
+
+class RankActor:
+    def __init__(self) -> None:
+        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+
+    def gpu_ids(self) -> list[str]:
+        return list(map(str, ray.get_runtime_context().get_accelerator_ids().get("GPU", ())))
+
+    def open(
+        self, spec: SessionSpec, rank: int, n_threads: int, own: list[str], visible: list[str]
+    ) -> WorkerResources:
+        """`visible` has the ids of the fit's GPUs on this node, and `own` that of this rank's."""
+        if own:
+            # Ray shows an actor only its own GPU, but NCCL needs to see its peers' for a direct
+            # link. CUDA reads the variable when it is first used, which is after this.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+        address = ray.util.get_node_ip_address()
+        self._session = RankSession(spec, address, address, serves_store=rank == 0)
+        return self._session.resources(f"{rank:09}", n_threads, list(map(visible.index, own)))
+
+    def train(
+        self,
+        fit: bytes,
+        context: WorkerContext,
+        store: StoreAddress,
+        datasets: Sequence[RayRows | Part | None],
+    ) -> bytes:
+        """Start the rank, and `poll`."""
+        arguments = fit, context, store, partial(_load, datasets), self._messages.put
+        threading.Thread(
+            target=self._session.train_alone, args=arguments, name="gbdist-rank", daemon=True
+        ).start()
+        return self.poll()
+
+    def poll(self) -> bytes:
+        """The new messages, after a short wait for the first.
+
+        They are pickled here, since Ray would put large ones in this node's object store.
+        """
+        messages = []
+        with suppress(queue.Empty):
+            messages.append(self._messages.get(timeout=_POLL_SECONDS))
+            while True:
+                messages.append(self._messages.get_nowait())
+        return cloudpickle.dumps(messages)
+
+
+def _load(datasets: Sequence[RayRows | Part | None], categorical: CategoricalFeatures) -> Shard:
+    opened = []
+    for index, rows in enumerate(datasets, -1):
+        with naming_eval_set(index):
+            if isinstance(rows, RayRows):
+                opened.append(tuple(open_parts(rows, categorical)))
+            else:
+                opened.append(() if rows is None else (rows,))
+    return Shard(opened[0], tuple(opened[1:]))

@@ -1,0 +1,68 @@
+"""Lazy prediction: the data set with one more column."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import cloudpickle
+import pyarrow as pa
+import ray.data
+from ray.data.extensions import ArrowTensorArray, TensorArray, TensorDtype
+
+from gbdist.data.sources.dataset import Dataset, roles_of
+from gbdist.engines.ray import internals
+from gbdist.engines.ray.batches import tensor_columns, to_part
+from gbdist.engines.remote.predict import RESULT, estimator_of, predict_part, roles_to_predict
+from gbdist.engines.remote.vectors import holds_rows
+
+
+def map_rows(function: Callable[..., Any], data: Dataset) -> ray.data.Dataset:
+    """`function` is a fitted estimator's method, or a `partial` of one."""
+    roles, schema = roles_of(data), data.source.schema(fetch_if_missing=False)
+    # Wrong columns are refused at once, if Ray knows them without running anything.
+    if schema is not None and schema.names:
+        known = zip(schema.names, schema.base_schema.types, strict=False)
+        tensors = [name for name, kind in known if _may_hold_rows(kind)]
+        roles_to_predict(roles, schema.names, tensors, estimator_of(function))
+    model = _StoredModel(ray.put(cloudpickle.dumps(function)))
+
+    def gbdist_predict(block: Any) -> Any:
+        if not len(block):
+            return block
+        own, is_arrow = _load(model), isinstance(block, pa.Table)
+        columns = block.column_names if is_arrow else list(block.columns)
+        used = roles_to_predict(roles, columns, tensor_columns(block), estimator_of(own))
+        values = predict_part(own, to_part(block, used))
+        if not is_arrow:
+            return block.assign(**{RESULT: values if values.ndim == 1 else TensorArray(values)})
+        to_arrow = pa.array if values.ndim == 1 else ArrowTensorArray.from_numpy
+        return block.append_column(RESULT, to_arrow(values))
+
+    return internals.in_row_order(data.source).map_batches(
+        gbdist_predict, batch_size=None, batch_format=None, udf_modifying_row_count=False
+    )
+
+
+def _may_hold_rows(kind: Any) -> bool:
+    """`kind` is Arrow's type of a column, or pandas's."""
+    kind = getattr(kind, "pyarrow_dtype", kind)
+    if isinstance(kind, pa.DataType):
+        return holds_rows(kind)
+    return isinstance(kind, TensorDtype) or str(kind) == "object"
+
+
+@dataclass(frozen=True)
+class _StoredModel:
+    """In the object store, from which each node fetches it once."""
+
+    reference: Any
+
+
+@lru_cache(maxsize=4)  # Ray runs many tasks in one worker process, which loads the model once.
+def _load(model: _StoredModel) -> Callable[..., Any]:
+    function = pickle.loads(ray.get(model.reference))
+    estimator = estimator_of(function)
+    estimator.device, estimator.n_jobs = "cpu", 1  # All that a task of Ray Data has.
+    return function
