@@ -17,6 +17,7 @@ _VARIABLES = {
     _MARK: "1",
     "DO_NOT_TRACK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # By default, any other work on the cores starves Ray's workers.
     "SPARK_LOCAL_IP": "127.0.0.1",
 }
 
