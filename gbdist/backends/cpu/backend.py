@@ -35,6 +35,8 @@ from gbdist.numerics.extension import native
 if TYPE_CHECKING:
     from gbdist.distributed import Communicator
 
+_MOST_HISTOGRAM_BYTES = 320 << 20
+
 
 class CpuBackend:
     on_host = True
@@ -70,10 +72,19 @@ class CpuBackend:
         size: MatrixSize,
         arrays: BinArrays | None = None,
     ) -> BinnedData:
+        if arrays is not None:
+            self._widen_steps(size)
         return binning.bin_batches(self.pool, batches, bins, size, self._comm, arrays)
 
     def reopen(self, arrays: BinArrays, bins: Bins, size: MatrixSize) -> BinnedData:
+        self._widen_steps(size)
         return binning.reopen(arrays, bins, size)
+
+    def _widen_steps(self, size: MatrixSize) -> None:
+        """Each step of a tree may have to read bins in files from the disk, so take fewer steps."""
+        n_cells = size.n_rows * size.n_columns if size.n_stored is None else 0
+        wanted = min(n_cells // 8, _MOST_HISTOGRAM_BYTES)
+        self.histogram_budget = max(self.histogram_budget, wanted)
 
     def replay(self, forest: Forest, data: BinnedData, scores: Floats) -> None:
         binning.replay(self.pool, self.n_threads, forest, data, scores)

@@ -62,6 +62,7 @@ class BinnedMatrix {
   void read_sparse(ThreadPool& pool, const i32* chosen, i32 n_chosen, i64 begin, const i64* starts,
                    float* values, i32* rows) const;
 
+  bool may_be_on_disk() const { return static_cast<bool>(storage_); }
   DenseColumn dense_column(i32 column) const;
   i32 block_of(i32 column) const { return sparse ? 0 : column / kBlockColumns; }
 

@@ -100,8 +100,9 @@ i32 count_stripes(i64 n_rows, i64 most_nodes, int n_threads) {
 
 }  // namespace
 
-RowPartitioner::Cursor::Cursor(const RowPartitioner& partition, i32 node, i64 skipped, i64 count)
-    : rows_(partition.rows_.data()), span_(&partition.span(node, 0)), left_(count) {
+RowPartitioner::Cursor::Cursor(const RowPartitioner& partition, i32 node, i64 skipped, i64 count,
+                               i32 first_stripe)
+    : rows_(partition.rows_.data()), span_(&partition.span(node, first_stripe)), left_(count) {
   while (count > 0 && skipped >= span_->end - span_->begin) {
     skipped -= span_->end - span_->begin;
     ++span_;
@@ -129,9 +130,11 @@ RowPartitioner::RowPartitioner(const BinnedMatrix& matrix, i64 most_nodes, int n
       rows_(matrix.n_rows),
       workspaces_(n_threads) {}
 
-i64 RowPartitioner::count(i32 node, i32 n_sections) const {
+i64 RowPartitioner::count(i32 node, i32 first_section, i32 end_section) const {
   i64 total = 0;
-  for (i32 s = 0; s < n_sections; ++s) total += span(node, s).end - span(node, s).begin;
+  for (i32 s = first_section; s < end_section; ++s) {
+    total += span(node, s).end - span(node, s).begin;
+  }
   return total;
 }
 

@@ -21,7 +21,7 @@ class RowPartitioner {
   // Iterates over a node's sampled rows in order.
   class Cursor {
    public:
-    Cursor(const RowPartitioner& partition, i32 node, i64 skipped, i64 count);
+    Cursor(const RowPartitioner& partition, i32 node, i64 skipped, i64 count, i32 first_stripe = 0);
     // Copies up to `most` rows, and returns how many.
     i32 take(u32* rows, i32 most);
     i64 left() const { return left_; }
@@ -40,10 +40,14 @@ class RowPartitioner {
   // Divides the rows of nodes that were just opened between their children.
   void divide(ThreadPool& pool, const std::vector<TreeNode>& nodes, const std::vector<i32>& opened);
 
-  i64 sampled_rows(i32 node) const { return count(node, n_stripes_); }
-  i64 all_rows(i32 node) const { return count(node, n_sections_); }
+  i64 sampled_rows(i32 node) const { return count(node, 0, n_stripes_); }
+  i64 all_rows(i32 node) const { return count(node, 0, n_sections_); }
+  i64 sampled_rows(i32 node, i32 first_stripe, i32 end_stripe) const {
+    return count(node, first_stripe, end_stripe);
+  }
 
   i32 n_stripes() const { return n_stripes_; }
+  i64 stripe_rows() const { return stripe_rows_; }
 
   // Calls visit(row) on a node's rows in one stripe.
   template <typename Visit>
@@ -64,7 +68,7 @@ class RowPartitioner {
     return spans_[i64{node} * n_sections_ + section];
   }
   RowRange& span(i32 node, i32 section) { return spans_[i64{node} * n_sections_ + section]; }
-  i64 count(i32 node, i32 n_sections) const;
+  i64 count(i32 node, i32 first_section, i32 end_section) const;
   u32 divide_dense(const RowRange& part, i32 column, const u8* sides, Workspace& workspace);
   u32 divide_sparse(const RowRange& part, i32 column, const u8* sides, Workspace& workspace);
 

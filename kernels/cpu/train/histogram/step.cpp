@@ -11,7 +11,9 @@ namespace {
 constexpr i64 kCostOfABin = 3;  // Clearing, subtracting and scanning it.
 constexpr i64 kLeastGrain = 1 << 15;
 constexpr i64 kItemsPerThread = 8;
-constexpr i64 kSliceBins = 2048;  // How many bins one thread merges and searches at a time.
+constexpr i64 kSliceBins = 2048;      // How many bins one thread merges and searches at a time.
+constexpr i64 kWindowRows = 1 << 20;  // 32 MB of a block.
+constexpr i32 kLocks = 64;
 
 }  // namespace
 
@@ -23,6 +25,7 @@ TreeStep::TreeStep(ThreadPool& pool, const BinnedMatrix& matrix, const RowPartit
       tree_(tree),
       ranks_(ranks),
       threads_(pool.size()),
+      partial_locks_(kLocks),
       exchange_(pool, matrix, ranks,
                 [this](i64 task, const Segment& segment) { return bins_of(task, segment); }) {}
 
@@ -116,6 +119,56 @@ void TreeStep::sum_item(const WorkItem& item, ThreadState& state) {
   }
 }
 
+void TreeStep::sum_by_windows() {
+  partials_.clear();
+  partial_bins_used_ = 0;
+  const i32 n_blocks = blocks_.size(), n_stripes = partition_.n_stripes();
+  for (i32 task = 0; task < static_cast<i32>(tree_.tasks.size()); ++task) {
+    for (i32 block = 0; block < n_blocks; ++block) {
+      partials_.push_back({task, block, 1, partial_bins_used_});
+      partial_bins_used_ += block_size(block);
+    }
+  }
+  i64* bins = partial_bins_.reserve(partial_bins_used_);
+  pool_.for_each(partials_.size(), [&](i64 item, int) {
+    std::fill_n(bins + partials_[item].bins_at, block_size(partials_[item].block), 0);
+  });
+  const i32 step = divide_up(kWindowRows, partition_.stripe_rows());
+  const i64 per_block = divide_up(n_stripes, step), n_windows = n_blocks * per_block;
+  for (i64 done = 0; done < n_windows; ++done) {
+    const i64 window = backwards_ ? n_windows - 1 - done : done;
+    const i32 first = window % per_block * step;
+    sum_window(window / per_block, first, smaller(first + step, n_stripes));
+  }
+  backwards_ = !backwards_;  // The next step starts with what is still cached.
+}
+
+void TreeStep::sum_window(i32 block, i32 first_stripe, i32 end_stripe) {
+  const auto node_of = [&](i32 task) { return tree_.tasks[task].nodes[0]; };
+  const i64 grain = divide_up(kWindowRows, kItemsPerThread * pool_.size());
+  items_.clear();
+  for (i32 task = 0; task < static_cast<i32>(tree_.tasks.size()); ++task) {
+    const i64 n_rows = partition_.sampled_rows(node_of(task), first_stripe, end_stripe);
+    const i64 bins_at = partials_[task * blocks_.size() + block].bins_at;
+    for (i64 first = 0; first < n_rows; first += grain) {
+      items_.push_back({task, block, block + 1, first, smaller(grain, n_rows - first), bins_at, 0});
+    }
+  }
+  const i64 size =
+      (matrix_.offset(blocks_[block].block->end_column) - origin(block)) * values_.lanes;
+  pool_.for_each(items_.size(), [&](i64 index, int thread) {
+    const WorkItem& item = items_[index];
+    const RowPartitioner::Cursor rows(partition_, node_of(item.task), item.first_row, item.n_rows,
+                                      first_stripe);
+    i64 *sums = threads_[thread].bins.reserve(size), *total = &partial_bins_[item.bins_at];
+    threads_[thread].builder.sum(matrix_, values_, blocks_[block], nullptr, rows, sums);
+    const std::lock_guard lock(partial_locks_[item.task % kLocks]);
+    vectorised([=] {
+      for (i64 k = 0; k < size; ++k) total[k] += sums[k];
+    });
+  });
+}
+
 // Adds up the parts of each partial histogram and, with no other ranks, searches the sum.
 void TreeStep::merge_partials() {
   if (partials_.empty()) return;
@@ -145,9 +198,14 @@ void TreeStep::merge_partials() {
 
 void TreeStep::build() {
   for (ThreadState& state : threads_) state.finder.start(matrix_, tree_, values_.lanes);
-  plan_items();
-  pool_.for_each(items_.size(),
-                 [&](i64 item, int thread) { sum_item(items_[item], threads_[thread]); });
+  const i64 n_blocks = blocks_.size();
+  if (matrix_.may_be_on_disk() && !matrix_.sparse && matrix_.n_rows * n_blocks > kWindowRows) {
+    sum_by_windows();
+  } else {
+    plan_items();
+    pool_.for_each(items_.size(),
+                   [&](i64 item, int thread) { sum_item(items_[item], threads_[thread]); });
+  }
   merge_partials();
 }
 

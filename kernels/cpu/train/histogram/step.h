@@ -4,8 +4,12 @@
 // ranks, a thread that has summed all rows of a block searches it at once, while the bins are in
 // its cache. Otherwise the bins wait in `partial_bins_` to be added to other threads' or other
 // ranks'.
+//
+// Bins in files may be larger than the page cache, and every node has rows on nearly every page. So
+// there all tasks go through one window of rows together, and a step reads the file only once.
 #pragma once
 
+#include <mutex>
 #include <vector>
 
 #include "cpu/train/histogram/histogram.h"
@@ -57,6 +61,8 @@ class TreeStep {
   void plan_task(i32 task, i64 grain);
   i64 cost(i32 task) const;
   void sum_item(const WorkItem& item, ThreadState& state);
+  void sum_by_windows();
+  void sum_window(i32 block, i32 first_stripe, i32 end_stripe);
   void merge_partials();
   i64* bins_of(i64 task, const Segment& segment) const;
 
@@ -81,6 +87,8 @@ class TreeStep {
   std::vector<PartialHistogram> partials_;
   i64 partial_bins_used_;
   Buffer<i64> partial_bins_;
+  std::vector<std::mutex> partial_locks_;  // For adding a window's sums, by task.
+  bool backwards_ = false;
 
   HistogramExchange exchange_;
 };
