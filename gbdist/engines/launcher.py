@@ -25,6 +25,7 @@ from gbdist.training.params import RunConfig, TrainParams
 
 # A copy of a value from these packages does all that the value does.
 _PLAIN_PACKAGES = {"builtins", "copyreg", "datetime", "gbdist", "numpy", "pathlib", "scipy"}
+_PLAIN_CLASSES = {"pyarrow.lib.Schema", "pyarrow._fs.LocalFileSystem"}  # Those of Parquet files.
 # Python objects can't be shared, so every worker would unpickle all of them.
 _MOST_OBJECTS = 100_000
 _INTERPRETER_BYTES = 200 * 10**6  # With NumPy and CuPy.
@@ -74,6 +75,8 @@ class _CopyMeter(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         is_code = isinstance(value, type | FunctionType | BuiltinFunctionType)
         kind: Any = value if is_code else type(value)
+        if f"{kind.__module__}.{kind.__qualname__}" in _PLAIN_CLASSES:
+            return tuple, ()
         if (
             str(kind.__module__).partition(".")[0] not in _PLAIN_PACKAGES
             or "<" in kind.__qualname__

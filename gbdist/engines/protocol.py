@@ -20,8 +20,16 @@ class Finished:
     model: Model | None
 
 
+@dataclass(frozen=True)
+class RowsRead:
+    """How far rank 0 is in a pass over a streamed source."""
+
+    done: int
+    total: int | None
+
+
 # A rank's last message is `Finished` or a `Failure`. The others may arrive more than once.
-Message = WarningRecord | JournalEntry | RoundState | Finished | Failure | WorkerLost
+Message = WarningRecord | JournalEntry | RowsRead | RoundState | Finished | Failure | WorkerLost
 Send = Callable[[Message], None]
 
 

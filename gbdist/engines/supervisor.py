@@ -11,11 +11,12 @@ from gbdist._warnings import GBDistRuntimeWarning, WarningRecord, WarningSink, a
 from gbdist.distributed import DistributedError
 from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.failures import Failure, WorkerLost
-from gbdist.engines.protocol import Engine, Finished, Message
+from gbdist.engines.protocol import Engine, Finished, Message, RowsRead
 from gbdist.model.model import Model
 from gbdist.training.checkpoint.journal import Journal, JournalEntry
+from gbdist.training.group import Group
 from gbdist.training.progress import RoundState
-from gbdist.training.progress_bar import progress_bar
+from gbdist.training.progress_bar import progress_bar, reading_progress
 
 # Seconds that the other ranks get to report, once one has finished or has lost a peer.
 _GRACE = 2.0
@@ -38,6 +39,7 @@ class Supervisor:
         self._engine = engine
         self._max_restarts = max_restarts
         self._progress_bar = partial(progress_bar, verbose, n_rounds)
+        self._reading_progress = partial(reading_progress, verbose, Group(None))
         self._journal = Journal()
         self._issue: WarningSink = at_callers_line()
         self._issued: set[WarningRecord] = set()
@@ -64,8 +66,8 @@ class Supervisor:
         inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         try:
             world_size = self._engine.start(self._journal.checkpoint(), inbox.put)
-            with self._progress_bar() as bars:
-                model = self._collect(inbox, world_size, bars)
+            with self._progress_bar() as bars, self._reading_progress() as show_rows:
+                model = self._collect(inbox, world_size, bars, show_rows)
         except BaseException as error:
             self._engine.stop(error.error if isinstance(error, WorkerLost) else error)
             raise
@@ -77,6 +79,7 @@ class Supervisor:
         inbox: queue.SimpleQueue[Message],
         world_size: int,
         bars: Sequence[Callable[..., None]],
+        show_rows: Callable[[int, int | None], None],
     ) -> Model:
         """Read messages until the attempt's outcome is known.
 
@@ -102,6 +105,8 @@ class Supervisor:
                     self._issue(message)
                 case JournalEntry():
                     self._journal.add(message)
+                case RowsRead():
+                    show_rows(message.done, message.total)
                 case RoundState():
                     for show in bars:
                         show(message, None)

@@ -18,7 +18,7 @@ from gbdist.distributed.network import LOOPBACK, make_token
 from gbdist.distributed.stores import Store
 from gbdist.distributed.timeouts import SLICE, Timeout, resolve_timeout
 from gbdist.engines.failures import Failure
-from gbdist.engines.protocol import Finished, Send
+from gbdist.engines.protocol import Finished, RowsRead, Send
 from gbdist.model.model import Model
 from gbdist.training.context import WorkerContext
 from gbdist.training.cv.worker import cv_worker
@@ -81,6 +81,7 @@ class Worker:
         self._mutex = threading.Lock()
         self._comm = context.group.comm
         self._stop_reason: str | None = None
+        self._send: Send | None = None
 
     def train(
         self, shard: Shard, report: Send | None = None, observers: Sequence[Observer] = ()
@@ -91,7 +92,7 @@ class Worker:
         observers = [self._check, *observers, lock.report_progress]
         with (
             nullcontext() if device is None else lock.held([device], group.allgather, self._check),
-            reading_progress(group.rank == 0 and self._config.verbose, group),
+            reading_progress(group.rank == 0 and self._config.verbose, group, self._after_batch),
         ):
             if self._params.folds is not None:
                 return cv_worker(self._params, self._config, context, shard, observers)
@@ -108,7 +109,7 @@ class Worker:
         **network: Any,
     ) -> None:
         """Send the rank's warnings and rounds, and then `Finished` or a `Failure`."""
-        context, lock = self._context, self._gpu_lock
+        context, lock, self._send = self._context, self._gpu_lock, send
         try:
             if context.device is not None:
                 network |= {"device": context.device, "needs_sync": needs_sync, "_gpu_lock": lock}
@@ -131,6 +132,13 @@ class Worker:
             self._stop_reason = reason
             if self._comm is not None:
                 self._comm.abort(reason)
+
+    def _after_batch(self, done: int, total: int | None) -> None:
+        self._check()
+        self._gpu_lock.report_progress()
+        # A rank that draws no bar of its own leaves that to the supervisor.
+        if self._send and self._context.rank == 0 and self._config.verbose is False:
+            self._send(RowsRead(done, total))
 
     def _check(self, *_: object) -> None:
         if self._stop_reason is not None:

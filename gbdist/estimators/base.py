@@ -24,9 +24,11 @@ from gbdist.data.encoding import to_matrix
 from gbdist.data.matrix import Matrix
 from gbdist.data.shard import Part
 from gbdist.data.sources.dataset import Dataset, part_of, source_kind
+from gbdist.data.sources.opening import STREAMED
+from gbdist.data.sources.prediction import EncodedBatch
 from gbdist.data.vectors import check_margins, read_margins
 from gbdist.distributed import Communicator
-from gbdist.estimators import pickling, saved_settings
+from gbdist.estimators import pickling, saved_settings, streaming
 from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
 from gbdist.estimators.arguments import given_rows, make_shard
 from gbdist.estimators.fit_parameters import make_run_config, make_train_params
@@ -300,6 +302,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         X, _ = self._rows(X)
         if engines.is_lazy(X):
             return engines.map_rows(self.apply, X)
+        if source_kind(X) in STREAMED:
+            return streaming.map_batches(self, self.apply, X)
         matrix = self._read(X, 4 * model.best_forest.n_trees)
         with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
             return backend.apply(model.best_forest, matrix)
@@ -321,6 +325,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         X, _ = self._rows(X)
         if engines.is_lazy(X):
             return engines.map_rows(self.shap_values, X)
+        if source_kind(X) in STREAMED:
+            return streaming.map_batches(self, self.shap_values, X)
         # Unused columns stay zero, and take no memory if they fill whole pages.
         row_bytes = model.forest.n_outputs * min(8 * (model.schema.n_features + 1), mmap.PAGESIZE)
         matrix = self._read(X, row_bytes)
@@ -340,6 +346,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         if engines.is_lazy(X):
             aligned = () if base_margin is None else (base_margin,)
             return engines.map_rows(partial(self._score, form), X, *aligned)
+        if source_kind(X) in STREAMED:
+            return streaming.map_batches(self, partial(self._score, form), X)
         matrix = self._read(X, _score_bytes(model) if device is None else 0)
         with _PREDICTION_ADVICE, self._backend(X, matrix, device) as backend:
             given = model.best_forest, matrix, self._margins(base_margin, X, matrix)
@@ -352,6 +360,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         X, base_margin = self._rows(X, base_margin)
         if engines.is_lazy(X):
             raise TypeError("Staged predictions need X in memory. Pass X.compute().")
+        if source_kind(X) in STREAMED:
+            raise TypeError("Staged predictions need X in memory. Pass a sample of the rows.")
         matrix = self._read(X, _score_bytes(model))
 
         def stages(scores: Floats | None) -> Iterator[Any]:
@@ -365,7 +375,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
     def _rows(self, X: Any, base_margin: Any = None) -> tuple[Any, Any]:
         """The features and margins to predict from. A `Dataset` stays one if it is not at hand."""
         if not isinstance(X, Dataset):
-            return X, base_margin
+            return X, X.margins if isinstance(X, EncodedBatch) else base_margin
         given_rows(Part(X, None, margins=base_margin))
         if source_kind(X) != "memory":
             return X, None
@@ -381,6 +391,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
 
     def _read(self, X: Any, row_bytes: int) -> Matrix:
         """The rows to predict, if their results fit in memory at `row_bytes` each."""
+        if isinstance(X, EncodedBatch):
+            return X.matrix
         with _PREDICTION_ADVICE:
             matrix = to_matrix(X, self.model_.schema, type(self).__name__)
         if (needed := matrix.shape[0] * row_bytes) > CHECKED_BYTES:

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 
-from gbdist.data.checks.alignment import check_alignment
+from gbdist.data.shard import Part
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
 from gbdist.estimators.output_type import OutputType
+from gbdist.estimators.streaming import predict_for_score
 from gbdist.model.results import RAW_SCORES, ResultForm
 from gbdist.training.params import ClassificationParams
 
@@ -112,7 +114,7 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         """
         return self._stages(RAW_SCORES, X, base_margin)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Compute the accuracy of the predicted classes.
 
         Parameters
@@ -125,8 +127,8 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         float
             The weighted share of the rows whose class is predicted.
         """
-        check_alignment(X=X, y=y, sample_weight=sample_weight)
-        return super().score(X, y, sample_weight)
+        predicted, rows = predict_for_score(self, Part(X, y, sample_weight))
+        return float(accuracy_score(rows.y, predicted, sample_weight=rows.weights))
 
     def _predicted(self) -> ResultForm:
         return ResultForm(classes=self.classes_)

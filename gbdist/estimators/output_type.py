@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from gbdist import engines, gpu
+from gbdist.data.sources.dataset import Dataset
 from gbdist.model.results import ResultForm
 from gbdist.training.parameter_checks import named_gpus
 
@@ -13,7 +14,7 @@ def gpu_for(output_type: object, form: ResultForm, X: Any, device: Any) -> int:
     """The GPU for an `output_type` other than "numpy". `device` is the estimator's."""
     if output_type != "cupy":
         raise ValueError(f'output_type must be "numpy" or "cupy"; got {output_type!r}.')
-    if engines.is_lazy(X):
+    if engines.is_lazy(X) or isinstance(X, Dataset):
         raise TypeError(
             'output_type="cupy" needs X in memory, but this X is read in parts. Leave output_type '
             "out, or predict each part by itself."

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from gbdist.data.checks.alignment import check_alignment
 from gbdist.data.shard import Part
 from gbdist.data.vectors import check_weights, finite_numbers, read_identifiers, read_vector
 from gbdist.distributed import Communicator
 from gbdist.estimators.aliases import explaining_unknown_names
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
+from gbdist.estimators.streaming import predict_for_score
 from gbdist.training.metrics.order import discounted_gains
 
 
@@ -86,7 +86,7 @@ class GBDistRanker(GBDistEstimator):
         evals = (eval_set, sample_weight_eval_set, base_margin_eval_set, eval_qid)
         return self._fit(train, comm, *evals)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None, *, qid: Any = None) -> float:
         """Compute the mean NDCG of the queries, as the metric "ndcg" does.
 
         Parameters
@@ -99,8 +99,8 @@ class GBDistRanker(GBDistEstimator):
         float
             From 0 to 1. A query with no relevant row counts as 0.
         """
-        scores = np.asarray(self.predict(X))
-        check_alignment(X=X, y=y, sample_weight=sample_weight, qid=qid)
+        predicted, given = predict_for_score(self, Part(X, y, sample_weight, qid=qid))
+        scores, y, sample_weight, qid = np.asarray(predicted), given.y, given.weights, given.qid
         if qid is None:
             raise ValueError(
                 "score needs each row's query. Pass qid; in a search, enable metadata routing and "

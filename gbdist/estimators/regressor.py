@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
-from sklearn.metrics import d2_pinball_score
+from sklearn.metrics import d2_pinball_score, r2_score
 
-from gbdist.data.checks.alignment import check_alignment
+from gbdist.data.shard import Part
 from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
+from gbdist.estimators.streaming import predict_for_score
 from gbdist.training.params import RegressionParams
 
 
@@ -41,7 +42,7 @@ class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
 
     objective: str | Callable[..., Any] = "squared_error"
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Score the predictions: 1 is perfect, and 0 is as good as the best constant.
 
         Parameters
@@ -55,9 +56,10 @@ class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
             R², or for several quantiles the mean of their D² scores of the pinball loss.
         """
         model = self._fitted()
-        check_alignment(X=X, y=y, sample_weight=sample_weight)
+        predicted, rows = predict_for_score(self, Part(X, y, sample_weight))
+        y, sample_weight = rows.y, rows.weights
         if model.forest.n_outputs == 1:
-            return super().score(X, y, sample_weight)
-        columns = zip(np.asarray(self.predict(X)).T, model.parameters["quantile"], strict=True)
+            return float(r2_score(y, predicted, sample_weight=sample_weight))
+        columns = zip(np.asarray(predicted).T, model.parameters["quantile"], strict=True)
         scores = [d2_pinball_score(y, p, sample_weight=sample_weight, alpha=q) for p, q in columns]
         return float(np.mean(scores))

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from threading import RLock
 from typing import Any
 
-from gbdist.data.sources.readers import observing_reads
+from gbdist.data.sources.readers import ReadObserver, observing_reads
 from gbdist.training.group import Group
 from gbdist.training.progress import Observer, RoundState, StateSoFar
 
@@ -40,10 +40,13 @@ def progress_bar(verbose: bool | None, n_rounds: int) -> Iterator[list[Observer]
 
 
 @contextmanager
-def reading_progress(verbose: bool | None, group: Group) -> Iterator[None]:
+def reading_progress(
+    verbose: bool | None, group: Group, also: ReadObserver | None = None
+) -> Iterator[ReadObserver]:
     """Draw a bar for each of this thread's passes over a streamed source.
 
-    A pass also ends here, after a batch, if the group has failed.
+    A pass also ends here, after a batch, if the group has failed. `also` is told the same, and
+    the observer that this gives can be told of passes elsewhere.
     """
     is_wanted, not_before = _is_wanted(verbose), time.monotonic() + (0 if verbose else _PATIENCE)
     bar = None
@@ -52,6 +55,8 @@ def reading_progress(verbose: bool | None, group: Group) -> Iterator[None]:
         nonlocal bar
         if group.comm is not None:
             group.comm.check()
+        if also is not None:
+            also(done, total)
         if bar is not None:
             bar.total = total
             bar.update(done - bar.n)
@@ -63,7 +68,7 @@ def reading_progress(verbose: bool | None, group: Group) -> Iterator[None]:
             stack.close()
 
     with ExitStack() as stack, observing_reads(show):
-        yield
+        yield show
 
 
 def _is_wanted(verbose: bool | None) -> bool:

@@ -52,7 +52,7 @@ def train_worker(
             # Trees from other data are scored on the raw rows, so they are read before binning.
             start = checkpointer.load(data, backend)
             binned = bin_rows(params, data, backend, start, with_digest=checkpointer.is_on)
-            checkpointer.resume(binned.data)
+            checkpointer.resume(binned.data, data, backend)
             observers = [checkpointer.add_round, *observers, *bars]
             with _boosting_advice(data, binned):
                 state = boost(params, data, binned, backend, start, callbacks, observers)

@@ -95,6 +95,11 @@ def _open_parquet(
     from gbdist.data.sources.parquet import ParquetReader
 
     reader = ParquetReader.open(listed)
+    if not reader.files:
+        if data.per_rank:
+            return StreamedPart.of(tuple, roles)
+        where = f", such as {listed[0].path!r}," if listed else ""
+        raise ValueError(f"The source's {len(listed):,} Parquet file(s){where} have no rows.")
     first = reader.files[0]
     for file in reader.layouts():
         with naming(file.name):

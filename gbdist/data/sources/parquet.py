@@ -59,9 +59,7 @@ class ParquetReader:
         with ThreadPoolExecutor(min(len(listed), _FOOTER_THREADS) or 1) as pool:
             files = tuple(pool.map(lambda each: _inspect(each, schemas), listed))
         # Writers leave any columns in a file that has no rows.
-        if not (files := tuple(file for file in files if file.n_rows)):
-            where = f", such as {listed[0].path!r}," if listed else ""
-            raise ValueError(f"The source's {len(listed):,} Parquet file(s){where} have no rows.")
+        files = tuple(file for file in files if file.n_rows)
         return cls(files, 0, sum(file.n_rows for file in files))
 
     @property
@@ -99,14 +97,15 @@ class ParquetReader:
         for name in columns:
             types = {file.schema.field(name).type for file in layouts} - {pa.null()}
             if len(kinds := set(map(_kind_of, types))) > 1:
-                self._require_one_kind(name)
-            elif kinds and kinds <= {"numbers", "dates", "durations", "times of day"}:
+                kinds = self._kinds_of_values(name)
+                types = {each for each in types if _kind_of(each) in kinds}
+            if kinds and kinds <= {"numbers", "dates", "durations", "times of day"}:
                 is_narrow = all(t == pa.float32() or t.bit_width <= 16 for t in types)
                 found[name] = np.dtype(np.float32 if is_narrow else np.float64)
         return found
 
-    def _require_one_kind(self, name: str) -> None:
-        """A file in which the column is all null may have any type for it."""
+    def _kinds_of_values(self, name: str) -> set[str]:
+        """At most one. A file in which the column is all null may have any type for it."""
         kinds: dict[str, ParquetFile] = {}
         for file in self.files:
             kind = _kind_of(file.schema.field(name).type)
@@ -119,6 +118,7 @@ class ParquetReader:
                 f"({other.schema.field(name).type}), but {kind} ({first.schema.field(name).type}) "
                 f"in {first.name}. Write it with one type, or leave it out of features."
             )
+        return set(kinds)
 
     def share(self, rank: int, size: int) -> Self:
         """One of `size` contiguous shares: whole row groups, if there are enough of those."""
@@ -237,10 +237,11 @@ def _reading(listed: ListedFile) -> Iterator[None]:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             error.add_note(f"Raised while reading {listed.path!r}.")
             raise
+        cause = str(error).strip().rpartition("\n")[2].rstrip(".")
         raise ValueError(
-            f"Can't read {listed.path!r} as Parquet: {str(error).strip().rstrip('.')}. If it is "
-            "truncated or damaged, write it again. To leave it out, pass a glob or a list. For "
-            "another format, pass a pyarrow dataset or a polars LazyFrame."
+            f"Can't read {listed.path!r} as Parquet: {cause}. If it is truncated or damaged, "
+            "write it again. To leave it out, pass a glob or a list. For another format, pass a "
+            "pyarrow dataset or a polars LazyFrame."
         ) from error
 
 

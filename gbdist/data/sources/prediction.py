@@ -5,9 +5,9 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gbdist.data.checks.unseen import count_levels, diagnose_unseen, warn_of_columns
 from gbdist.data.encoding import check_columns, encode, warn_of_names
@@ -25,14 +25,25 @@ from gbdist.data.vectors import check_margins, read_margins
 _JUDGED_ROWS = 1 << 20
 
 
-def read_matrices(
+class EncodedBatch(NamedTuple):
+    """Rows that have been checked against a model's schema, and encoded by it."""
+
+    matrix: Matrix
+    margins: np.ndarray | None  # (rows, outputs)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+
+def read_batches(
     data: Dataset,
     schema: Schema,
     n_outputs: int,
     owner: str,
     targets: TargetCollector | None = None,
-) -> Generator[tuple[Matrix, NDArray[np.float64] | None]]:
-    """Each batch's features and (outputs, rows) margins; at least one, perhaps with no rows.
+) -> Generator[EncodedBatch]:
+    """At least one batch, perhaps with no rows.
 
     `owner` is the estimator's name, for messages. `targets` is given every batch.
     """
@@ -45,19 +56,20 @@ def read_matrices(
                 table = read_table(rows.X, schema.categories, partial(check_columns, schema, owner))
                 margins = None
                 if rows.margins is not None:
-                    margins = check_margins(read_margins(rows.margins, len(frame)), n_outputs)
+                    margins = check_margins(read_margins(rows.margins, len(frame)), n_outputs).T
                 if targets is not None:
                     targets.add(frame, origin)
             if not n_rows:
                 warn_of_names(table.names, schema, owner)
             for index, column in table.categories.items() if n_rows < _JUDGED_ROWS else ():
                 counts[index].update(count_levels([column]))
-            yield encode([table], schema), margins
+            yield EncodedBatch(encode([table], schema), margins)
             n_rows += len(frame)
             report_rows(n_rows, part.files.n_rows if part.files else None)
+    report_rows(n_rows, n_rows)
     warn_of_columns({j: diagnose_unseen(own, schema, j) for j, own in counts.items()}, schema)
     if not n_rows:
-        yield np.empty((0, schema.n_features), np.float32), None
+        yield EncodedBatch(np.empty((0, schema.n_features), np.float32), None)
 
 
 def join_results(results: list[np.ndarray]) -> np.ndarray:

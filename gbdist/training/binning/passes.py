@@ -31,17 +31,13 @@ def bin_rows(
     data: TrainingData,
     backend: Backend,
     start: BoostingState | None = None,
-    features: FeatureBins | None = None,
     *,
     with_digest: bool = False,
 ) -> BinningResult:
-    """Consume `data.source`, and score its rows under the trees that the fit starts from.
-
-    `features` is the result of the first pass, if that has been made. Its codes are used up.
-    """
+    """Consume `data.source`, and score its rows under the trees that the fit starts from."""
     levels = encoded_levels(data.schema)
     cache = BinCache(params, data, backend)
-    features = features or cache.features() or find_feature_bins(params, data, backend)
+    features = cache.features() or find_feature_bins(params, data, backend)
     cache.keep_features(features)
     # Only these depend on the labels. Their columns follow the features'.
     statistics, extra_bins = encode_features(features.codes, levels, data, params.random_state)

@@ -110,11 +110,11 @@ class Checkpointer:
         encoded = group.concatenate(np.frombuffer(encoded, np.uint8)).tobytes()
         return file.from_bytes(encoded).state if encoded else warm
 
-    def resume(self, binned: BinnedData) -> None:
+    def resume(self, binned: BinnedData, data: TrainingData, backend: Backend) -> None:
         """Check that what was loaded belongs to this fit, now that the digest of X is known."""
         if self.is_on:
             assert binned.digest is not None
-            self._signature = self._signature.with_x(binned.digest)
+            self._signature = self._signature.with_x(binned.digest, data, backend)
             with shared_errors(self._group):
                 if self._group.rank == self._writer and (message := self._mismatch()):
                     raise ValueError(message)

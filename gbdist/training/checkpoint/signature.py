@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from gbdist.backends.protocol import Backend
-from gbdist.data.matrix import Matrix
 from gbdist.data.targets import Targets
 from gbdist.model import plain
 from gbdist.training.binning.digest import digest_rows
@@ -29,7 +28,7 @@ class FitSignature:
 
     @classmethod
     def of(cls, params: TrainParams, prepared: TrainingData, backend: Backend) -> Self:
-        """A collective, which gives every rank the same. It lacks X, which binning hashes."""
+        """A collective, which gives every rank the same. It lacks the features: see `with_x`."""
         parameters = {
             key: value for key, value in params.decisive.items() if key not in _MAY_CHANGE
         }
@@ -41,17 +40,21 @@ class FitSignature:
             "the categories": _digest(sorted(schema.categories.items())),
             "the classes": _digest(None if classes is None else list(map(repr, classes.tolist()))),
             "the number of eval sets": str(len(prepared.evals)),
-            **_row_digests(None, prepared.targets, group, backend),
-            "X": "",
+            **_row_digests(prepared.targets, group, backend),
         }
         for index, dataset in enumerate(prepared.evals):
-            entries = _row_digests(dataset.matrix, dataset.targets, group, backend).items()
-            data |= {f"{name} in eval_set[{index}]": value for name, value in entries}
+            entries = _row_digests(dataset.targets, group, backend)
+            data |= {f"{name} in eval_set[{index}]": value for name, value in entries.items()}
         # Through the file's encoding, so that it compares equal to one that was read back.
         return cls(plain.loads(plain.dumps(parameters)), data)
 
-    def with_x(self, digest: str) -> Self:
-        return replace(self, data=self.data | {"X": digest})
+    def with_x(self, digest: str, prepared: TrainingData, backend: Backend) -> Self:
+        """A collective, for after binning, which hashes X and reads any rows held out of it."""
+        data = self.data | {"X": digest}
+        for index, rows in enumerate(prepared.evals):
+            own = digest_rows(rows.matrix, rows.targets, prepared.group, backend)
+            data[f"X in eval_set[{index}]"] = own
+        return replace(self, data=data)
 
     def differences(self, earlier: Self) -> list[str]:
         """A phrase for each difference from an earlier fit.
@@ -101,15 +104,12 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(plain.dumps(value)).hexdigest()[:16]
 
 
-def _row_digests(
-    matrix: Matrix | None, targets: Targets, group: Group, backend: Backend
-) -> dict[str, str]:
+def _row_digests(targets: Targets, group: Group, backend: Backend) -> dict[str, str]:
     matrices = {
-        "X": matrix,
         "y": targets.labels[:, None],
         "sample_weight": None if targets.weights is None else targets.weights[:, None],
         "base_margin": None if targets.margins is None else targets.margins.T,
         "qid": None if targets.queries is None else targets.queries[:, None],
     }
     digests = {name: digest_rows(each, targets, group, backend) for name, each in matrices.items()}
-    return {"the number of rows": str(targets.total_rows), **digests}
+    return {"the number of rows": str(targets.total_rows), "X": "", **digests}

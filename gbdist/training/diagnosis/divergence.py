@@ -92,7 +92,8 @@ def why_totals_are_off(forest: Forest, params: TrainParams, data: TrainingData) 
     if objective.link in ("identity", "sorted"):
         residuals = targets.residuals()
         mean = group.allreduce(np.array([residuals.sum()]))[0] / targets.total_rows
-        squares = group.allreduce(np.array([np.square(residuals - mean).sum()]))[0]
+        residuals -= mean
+        squares = group.allreduce(np.array([np.square(residuals, out=residuals).sum()]))[0]
         unit, information = math.sqrt(squares / targets.total_rows), targets.total_rows
     else:
         unit, information = 1.0, root["cover"]

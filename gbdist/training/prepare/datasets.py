@@ -49,6 +49,7 @@ class TrainingData:
     source: Source  # The training rows' features, until binning consumes them.
     targets: Targets
     weights: Weights
+    # The features of rows that are held out of a streamed source are there only after binning.
     evals: tuple[EncodedRows, ...]
     group: Group  # The ranks that hold the rows between them.
     cache: Cache | None = None  # That of the training rows' `Dataset`.
@@ -255,7 +256,10 @@ def _encode(
         with naming_eval_set(index):
             slot = f"eval{index}-{group.rank}of{group.size}"
             stored = StoredRows(own, schema, traits[index + 1].sparse, caches[index + 1], slot)
-            stored.fill()
+            if is_streamed and params.validation_fraction is not None:
+                held_out = stored  # These rows need no pass of their own.
+            else:
+                stored.fill()
         evals.append(placed(stored.matrix))
     if is_streamed:
         return stream(tables.train, schema, held_out), evals
@@ -284,6 +288,11 @@ def _join_targets(
             margins = np.hstack([np.empty((width, 0)), *blocks])
     runs = _merge_runs(starts[:, 0], lengths[:, 0])
     y = labels.join([part.labels(classes) for part in parts])
+    if (spill := spill_of([part.X for part in parts])) and spill.folder:
+        y = spill.copy(y)
+        weights, margins, queries = (
+            None if each is None else spill.copy(each) for each in (weights, margins, queries)
+        )
     return Targets(y, runs, int(total_rows), weights, margins, queries)
 
 

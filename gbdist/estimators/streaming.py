@@ -1,0 +1,63 @@
+"""Predicts and scores a `Dataset` whose rows are read in batches."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from gbdist._resources import CHECKED_BYTES, require_memory
+from gbdist.data.checks.alignment import check_alignment
+from gbdist.data.columns import CategoricalColumn
+from gbdist.data.shard import Part
+from gbdist.data.sources.dataset import Dataset, part_of, roles_of, source_kind
+from gbdist.data.sources.opening import STREAMED
+from gbdist.data.sources.prediction import EncodedBatch, join_results, read_batches
+from gbdist.data.sources.streamed import TargetCollector
+from gbdist.data.spill import Spill
+from gbdist.data.vectors import read_identifiers
+from gbdist.estimators.arguments import labelled_rows
+from gbdist.training.group import Group
+from gbdist.training.progress_bar import reading_progress
+
+_REMEDY = "Predict some of the files at a time, and write each result out."
+
+
+def map_batches(
+    estimator: Any,
+    function: Callable[[EncodedBatch], np.ndarray],
+    data: Dataset,
+    targets: TargetCollector | None = None,
+) -> np.ndarray:
+    """The results for all batches, joined. `targets` is given every batch."""
+    model, results, n_bytes = estimator.model_, [], 0
+    owner = type(estimator).__name__
+    batches = read_batches(data, model.schema, model.forest.n_outputs, owner, targets)
+    with reading_progress(estimator.verbose, Group(None)), closing(batches):
+        for batch in batches:
+            results.append(function(batch))
+            if (n_bytes := n_bytes + results[-1].nbytes) > CHECKED_BYTES:
+                require_memory(n_bytes, "The results so far", _REMEDY)
+    return join_results(results)
+
+
+def predict_for_score(estimator: Any, given: Part) -> tuple[Any, Part]:
+    """The predictions for the arguments of `score`, and the targets to compare them with."""
+    rows, model = labelled_rows(given), estimator._fitted()
+    if not isinstance(rows, Dataset):
+        predicted = estimator.predict(given.X)
+        if given.y is None:
+            raise TypeError("score needs y, unless X is a Dataset with a label.")
+        check_alignment(X=given.X, y=given.y, sample_weight=given.weights, qid=given.qid)
+        return predicted, given
+    if source_kind(rows) == "memory":
+        return estimator.predict(rows), part_of(rows, model.schema.names)
+    if source_kind(rows) not in STREAMED:
+        raise TypeError("score can't take a Spark or Ray frame. Compare its predictions there.")
+    targets = TargetCollector(roles_of(rows), Spill(rows.cache_dir))
+    predicted = map_batches(estimator, estimator.predict, rows, targets)
+    fields = targets.finish()
+    for name, column in fields.items():
+        if isinstance(column, CategoricalColumn):
+            fields[name] = np.array(column.levels)[read_identifiers(column, name).codes]
+    return predicted, Part(None, **fields)
