@@ -1,6 +1,6 @@
 #!/bin/bash
 # Two machines with four GPUs each, and a rank for each GPU. For CPUs, leave out
-# --gpus-per-node, and run: BACKEND=tcp sbatch examples/cluster.sbatch
+# --gpus-per-node, and run: BACKEND=tcp sbatch examples/cluster.sbatch FOLDER
 # Keep --gpus-per-node. With --gpus-per-task or --gpu-bind, SLURM may forbid a rank to open its
 # neighbours' GPUs, and NCCL then fails with "invalid device ordinal".
 #SBATCH --job-name=gbdist

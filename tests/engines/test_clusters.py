@@ -1,6 +1,5 @@
 """examples/cluster.py under each job launcher, and ranks that meet through an awkward network."""
 
-import functools
 import os
 import runpy
 import socket
@@ -9,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from benchmarks.faults.network import Relays
@@ -20,8 +20,6 @@ from tests.distributed.support import free_port, in_threads
 from tests.engines.support import data, fingerprint, regressor, unbroken
 
 EXAMPLE = checkout.ROOT / "examples" / "cluster.py"
-ROWS = 20
-SMALL = ["--rows", ROWS]
 
 # Starts the tasks of a job on two machines, with the variables that srun's manual lists.
 SRUN = """#!/bin/bash
@@ -35,9 +33,17 @@ wait $! && exit $status
 """
 
 
-@functools.cache
-def one_process():
-    X, y = runpy.run_path(EXAMPLE)["read_blocks"](range(64), ROWS)
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    runpy.run_path(EXAMPLE.with_name("write_rows.py"))["write_rows"](folder, 80)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(rows):
+    X = pd.read_parquet(rows)
+    y = X.pop("y")
     return fingerprint(GBDistClassifier(n_estimators=30, device="cpu").fit(X, y))
 
 
@@ -46,10 +52,10 @@ def output_of(*command, cwd=checkout.ROOT, **variables):
 
 
 @pytest.mark.parametrize("backend", ["tcp", "mpi"])
-def test_the_example_under_mpirun(backend):
+def test_the_example_under_mpirun(backend, rows, expected):
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--timeout", 200, "-n", 2]
-    output = output_of(*mpirun, sys.executable, EXAMPLE, *SMALL, "--backend", backend)
-    assert output == f"2 ranks, fingerprint {one_process()}"
+    output = output_of(*mpirun, sys.executable, EXAMPLE, rows, "--backend", backend)
+    assert output == f"2 ranks, fingerprint {expected}"
 
 
 HYDRA = ["timeout", 200, "mpiexec.hydra", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", 2]
@@ -58,15 +64,15 @@ BATCH_JOB = {"SLURM_PROCID": 0, "SLURM_NTASKS": 1, "SLURM_NNODES": 1, "SLURM_JOB
 
 
 @pytest.mark.parametrize("backend", ["tcp", "mpi"])
-def test_the_example_under_mpich_inside_slurm(backend, tmp_path):
+def test_the_example_under_mpich_inside_slurm(backend, tmp_path, rows, expected):
     # Debian renames MPICH's library, and mpi4py's wheel looks for the usual name.
     [mpich] = Path("/usr/lib").glob("*/libmpich.so.12")
     (tmp_path / "libmpi.so.12").symlink_to(mpich)
     # Through a shell, so that the ranks have different parents.
-    rank = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, EXAMPLE, *SMALL]
+    rank = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, EXAMPLE, rows]
     library = {"MPI4PY_LIBMPI": "libmpi.so.12", "LD_LIBRARY_PATH": tmp_path, "UCX_TLS": "self,sm"}
     output = output_of(*HYDRA, *rank, "--backend", backend, **BATCH_JOB, **library)
-    assert output == f"2 ranks, fingerprint {one_process()}"
+    assert output == f"2 ranks, fingerprint {expected}"
 
 
 JOINS_MPI = """
@@ -90,11 +96,11 @@ def test_an_mpi_library_that_does_not_know_the_launcher_is_an_error_on_every_ran
 
 
 @pytest.mark.torchrun
-def test_the_example_under_torchrun():
+def test_the_example_under_torchrun(rows, expected):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 3]
     store = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    output = output_of(*torchrun, *store, EXAMPLE, *SMALL)
-    assert output == f"3 ranks, fingerprint {one_process()}"
+    output = output_of(*torchrun, *store, EXAMPLE, rows)
+    assert output == f"3 ranks, fingerprint {expected}"
 
 
 DIES_ONCE = """
@@ -192,15 +198,15 @@ def test_an_elastic_job_that_grows_goes_on_from_the_checkpoint(tmp_path):
         assert list(pool.map(agent, range(2))) == [f"2 [4, 5, 6, 7] {unbroken()}"] * 2
 
 
-def test_the_batch_file_in_the_environment_of_slurm(tmp_path):
+def test_the_batch_file_in_the_environment_of_slurm(tmp_path, rows, expected):
     (tmp_path / "examples").symlink_to(EXAMPLE.parent)
     (tmp_path / "srun").write_text(SRUN)
     (tmp_path / "srun").chmod(0o755)
     path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
     job = {"SLURM_JOB_ID": os.getpid(), "SLURM_CPUS_PER_TASK": 1, "BACKEND": "tcp", "PATH": path}
-    output = output_of("bash", "examples/cluster.sbatch", *SMALL, cwd=tmp_path, **job)
-    assert output == f"2 ranks, fingerprint {one_process()}"
-    assert fingerprint(load_model(tmp_path / "model.gbdist")) == one_process()
+    output = output_of("bash", "examples/cluster.sbatch", rows, cwd=tmp_path, **job)
+    assert output == f"2 ranks, fingerprint {expected}"
+    assert fingerprint(load_model(tmp_path / "model.gbdist")) == expected
     assert any((tmp_path / "checkpoints" / str(os.getpid())).iterdir())
 
 
