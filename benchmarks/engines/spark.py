@@ -1,6 +1,7 @@
 """Spark in local mode, beside xgboost.spark. Every run has a fresh session.
 
-XGBoost takes its features as one array column, which is the cheapest form for it on CPUs.
+XGBoost takes its features as one array column, which is the cheapest form for it on CPUs. Spark
+reads one partition for each worker, which spares XGBoost the shuffle that it would otherwise make.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from benchmarks import libraries
 from benchmarks.engines.data import COLUMNS, held_out_rows
 
 ROWS = 10_000_000
+REPEATS = 1
 # What a worker imports in any case, loaded before the clock starts.
 MODULES = {"gbdist": "gbdist.engines.spark.task", "xgboost": "xgboost.spark"}
 
@@ -29,7 +31,7 @@ QUIET_SETTINGS = {
     "spark.log.level": "OFF",
 }
 # For the tests and the fault campaign, whose time goes to starting the JVM and not to running it.
-_LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-BytecodeVerificationRemote"
+_LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 LIGHT_SETTINGS = QUIET_SETTINGS | {
     "spark.driver.extraJavaOptions": _LIGHT_JVM,
     "spark.executor.extraJavaOptions": _LIGHT_JVM,
@@ -56,7 +58,11 @@ def _fit(library: str, frame: Any, options: argparse.Namespace) -> Any:
 
 def measure(library: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     os.environ["PYSPARK_PYTHON"] = sys.executable
-    settings = QUIET_SETTINGS | {"spark.task.cpus": options.threads, "spark.driver.memory": "3g"}
+    settings = QUIET_SETTINGS | {
+        "spark.task.cpus": options.threads,
+        "spark.driver.memory": "2g",
+        "spark.sql.files.maxPartitionNum": options.workers,
+    }
     builder = SparkSession.builder.master(f"local[{options.workers * options.threads}]")
     with builder.config(map=settings).getOrCreate() as spark:
         # Both libraries find the JVM's Parquet reader loaded, and their modules imported.

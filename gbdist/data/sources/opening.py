@@ -46,6 +46,8 @@ def open_shard(
     train = open_rows(*given.train)
     X = getattr(train, "X", None)
     names = X.names if isinstance(X, Table) else column_names(X)
+    if source_kind(train) == "spark":
+        names = roles_of(train).feature_columns(list(train.source.columns))
     evals = Shard((), given.evals).map(lambda rows: open_rows(rows, names)).evals
     return Shard((train,), evals)
 

@@ -1,5 +1,6 @@
 """Which columns of a Spark frame are read, and how an Arrow batch of them becomes a part."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -18,9 +19,11 @@ from pyspark.sql.types import (
     YearMonthIntervalType,
 )
 
+from gbdist._warnings import warn
 from gbdist.data.shard import Part
 from gbdist.data.sources.dataset import Dataset, roles_of
 from gbdist.data.sources.roles import ColumnRoles
+from gbdist.data.sources.streamed import StreamedPart
 from gbdist.engines.remote import vectors
 
 
@@ -31,6 +34,7 @@ class FrameColumns:
     roles: ColumnRoles
     features: list[str]
     schema: pa.Schema  # Of the features, and then of the other columns.
+    cache_dir: str | os.PathLike[str] | None = None  # Where a rank keeps the batches.
 
     @classmethod
     def of(cls, frame: DataFrame, roles: ColumnRoles) -> Self:
@@ -57,6 +61,11 @@ class FrameColumns:
     def part(self, batch: pa.RecordBatch, position: int | None = None) -> Part:
         return vectors.to_part(batch, replace(self.roles, features=tuple(self.features)), position)
 
+    def streamed_part(self, batch: pa.RecordBatch, position: int) -> StreamedPart:
+        """A part that reads the batch at each pass, and keeps no copy of its numbers."""
+        roles = replace(self.roles, features=tuple(self.features))
+        return StreamedPart.of(lambda: [batch], roles, position, self.cache_dir)
+
 
 def frame_of(data: Dataset) -> DataFrame:
     frame = data.source
@@ -71,7 +80,11 @@ def frame_of(data: Dataset) -> DataFrame:
 def columns_of(data: Dataset, fitted: Sequence[str] | None = None) -> FrameColumns:
     """`fitted` has the default features: those of the fit."""
     frame = frame_of(data)
-    return FrameColumns.of(frame, roles_of(data).preferring(fitted, frame.columns))
+    columns = FrameColumns.of(frame, roles_of(data).preferring(fitted, frame.columns))
+    if data.cache_dir is not None and any(map(vectors.holds_rows, columns.schema.types)):
+        warn("cache_dir has no effect on vector columns. Give each feature a column of its own.")
+        return columns
+    return replace(columns, cache_dir=data.cache_dir)
 
 
 def is_vector(kind: Any) -> bool:

@@ -2,9 +2,11 @@
 
 import pickle
 import re
+import threading
 import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from pyspark import RDD
@@ -13,6 +15,7 @@ from pyspark.accumulators import AddingAccumulatorParam
 from gbdist._warnings import WarningRecord
 from gbdist.data.shard import Part, Shard, naming_eval_set
 from gbdist.data.sources.dataset import source_kind
+from gbdist.data.sources.kinds import refuse_source
 from gbdist.distributed import DistributedError, MemoryStore
 from gbdist.distributed.config import resolve_config
 from gbdist.distributed.errors import name_rank
@@ -20,7 +23,6 @@ from gbdist.distributed.network import LOOPBACK, split_address
 from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.cores import CpuLimits
 from gbdist.engines.failures import WorkerLost, freeze_timeout
-from gbdist.engines.lazy import is_lazy
 from gbdist.engines.protocol import Send
 from gbdist.engines.remote.placement import assign_workers
 from gbdist.engines.remote.session import SessionSpec, WorkerResources
@@ -40,7 +42,7 @@ from gbdist.training.progress import RoundState
 # A rank's heartbeats come from a Python thread, which busy cores or an import can hold up.
 _SHORTEST_SILENCE = 6.0
 _SHORTEST_START = 30.0
-# Seconds that Spark gets to say why a rank's link has closed, or to hand in its last messages.
+# Seconds that Spark gets to say why a rank's link has closed.
 _REPORT_SECONDS = 1.5
 _EXIT_SECONDS = 2.0
 
@@ -70,13 +72,9 @@ class SparkEngine:
             columns = columns_of(rows, features)
             self._frames[len(self._datasets)] = _batch_frame(rows), columns
             self._datasets.append(columns)
-        elif isinstance(rows, Part) and not any(map(is_lazy, vars(rows).values())):
-            self._datasets.append(rows)
         else:
-            raise TypeError(
-                "On Spark, an eval set must be a Dataset of a Spark frame, or be in memory. Read "
-                "it with Spark."
-            )
+            refuse_source(rows.X)
+            self._datasets.append(replace(rows, cache=None))
 
     def start(self, restart_from: Checkpoint | None, send: Send) -> int:
         slots, spec, self._send = self._slots, SessionSpec.new(self._config), send
@@ -104,8 +102,12 @@ class SparkEngine:
             self._receive(rank, frame)
         now, results = time.monotonic(), dict(self._results.value)
         # The others' errors are only symptoms of what such a rank is about to report.
-        awaited = [at for rank, at in self._closed_at.items() if rank not in results]
-        if awaited and now < awaited[0] + _REPORT_SECONDS and not self._job.failed:
+        awaited = [
+            at + (self._freeze_timeout if rank in self._ended else _REPORT_SECONDS)
+            for rank, at in self._closed_at.items()
+            if rank not in results
+        ]
+        if now < min(awaited, default=now) and not (self._job.failed or self._job.error):
             return
         for rank in results.keys() - self._relayed:
             self._relayed.add(rank)
@@ -119,9 +121,12 @@ class SparkEngine:
             self._job.end(_EXIT_SECONDS if error is None else 0)
 
     def close(self) -> None:
-        if self._rows is not None:
+        def remove() -> None:
             with suppress(Exception):  # The session may have stopped.
                 internals.remove_last_shuffle(self._rows)
+
+        if self._rows is not None:  # On a thread, so that Ctrl-C need not wait for the JVM.
+            threading.Thread(target=remove, name="gbdist-shuffle-cleaner", daemon=True).start()
 
     def _listen(self, token: str) -> tuple[str, int]:
         """Where Spark's driver listens, unless our variables say else."""
@@ -179,15 +184,16 @@ class SparkEngine:
         if not ranks:
             return
         # After one death, Spark kills the other tasks of a barrier stage. They are not to blame.
-        failed, dead = job.failed, [rank for rank in self._closed_at if rank not in self._ended]
+        error, failed = job.error, job.failed  # In this order: a job notes its failures first.
+        dead = [rank for rank in self._closed_at if rank not in self._ended]
         if failed:
             rank = min(failed)
             raise self._loss(rank, f"has died: {_without_java_trace(failed[rank])}")
-        if job.error is not None:
-            if not self._links.heard_at or isinstance(job.error, DistributedError):
-                raise job.error
-            reason = _without_java_trace(str(getattr(job.error, "java_exception", job.error)))
-            raise DistributedError(f"Spark has ended the fit's job: {reason}.") from job.error
+        if error is not None:
+            if not self._links.heard_at or isinstance(error, DistributedError):
+                raise error
+            reason = _without_java_trace(str(getattr(error, "java_exception", error)))
+            raise DistributedError(f"Spark has ended the fit's job: {reason}.") from error
         if dead:
             raise self._loss(dead[0], "has died: its connection to the driver has closed")
         now, limit = time.monotonic(), self._freeze_timeout

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from pyspark import RDD, SparkContext
-from pyspark.serializers import NoOpSerializer
+from pyspark.serializers import NoOpSerializer, SpecialLengths, read_int
 from pyspark.sql import DataFrame, SparkSession
 
 
@@ -42,11 +42,22 @@ def byte_strings(frame: DataFrame) -> RDD:
     """The values of a frame's one binary column, which reach Python as they are."""
     session = frame.sparkSession
     values = getattr(frame._jdf, "as")(_bytes(session)).toJavaRDD()
-    return RDD(values, session.sparkContext, NoOpSerializer())
+    return RDD(values, session.sparkContext, WholeStream())
+
+
+class WholeStream(NoOpSerializer):
+    """PySpark takes a closed socket for the end of the data, so a rank would train on a part."""
+
+    def load_stream(self, stream: BinaryIO) -> Iterator[bytes]:
+        while (length := read_int(stream)) != SpecialLengths.END_OF_DATA_SECTION:
+            item = stream.read(length)
+            if len(item) != length:
+                raise EOFError("The executor has stopped sending this rank's rows.")
+            yield item
 
 
 def _bytes(session: Any) -> Any:
-    return session._jvm.org.apache.spark.sql.Encoders.BINARY()
+    return getattr(session._jvm, "org.apache.spark.sql.Encoders").BINARY()
 
 
 def remove_last_shuffle(rows: RDD) -> None:
@@ -57,6 +68,10 @@ def remove_last_shuffle(rows: RDD) -> None:
     cleaner = _scala(rows.context).cleaner()
     if cleaner.isDefined():
         cleaner.get().doCleanupShuffle(dependency.shuffleId(), False)
+
+
+def is_barrier(rows: RDD) -> bool:
+    return rows._is_barrier()
 
 
 def is_local(context: SparkContext) -> bool:
@@ -75,8 +90,14 @@ def slot_count(context: SparkContext) -> int:
 
 def stage_loads(context: SparkContext) -> list[StageLoad]:
     """From the scheduler itself: the status tracker's counts can be ten seconds old."""
-    stages = _items(_scala(context).taskScheduler().rootPool().getSortedTaskSetQueue())
+    stages = _task_sets(_scala(context).taskScheduler().rootPool())
     return [StageLoad(s.stageId(), s.runningTasks(), s.tasksSuccessful()) for s in stages]
+
+
+def _task_sets(pool: Any) -> Iterator[Any]:
+    """A pool's own sorted list leaves out the stages whose tasks have all started."""
+    for each in pool.schedulableQueue().toArray():
+        yield from _task_sets(each) if each.stageId() < 0 else [each]
 
 
 def stages_of(context: SparkContext, tag: str) -> set[int]:
@@ -89,11 +110,16 @@ def stages_of(context: SparkContext, tag: str) -> set[int]:
 def failed_tasks(context: SparkContext, stage: int) -> dict[int, str]:
     """Spark's reason for each task that has failed in the stage's first attempt."""
     jvm: Any = context._jvm
-    failed = [jvm.org.apache.spark.status.api.v1.TaskStatus.FAILED]
-    unsorted = jvm.scala.Option.empty()
+    failed = [getattr(jvm, "org.apache.spark.status.api.v1.TaskStatus").FAILED]
+    unsorted = getattr(jvm, "scala.Option").empty()
     tasks = _scala(context).statusStore().taskList(stage, 0, 0, 16, unsorted, True, failed)
     reasons = ((task.index(), task.errorMessage()) for task in _items(tasks))
     return {index: reason.get() for index, reason in reasons if reason.isDefined()}
+
+
+def wait_for_status(context: SparkContext, seconds: float) -> None:
+    """Until `failed_tasks` knows of all that has happened. It raises if that takes longer."""
+    _scala(context).listenerBus().waitUntilEmpty(int(1000 * seconds))
 
 
 def _scala(context: Any) -> Any:

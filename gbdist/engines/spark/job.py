@@ -4,6 +4,7 @@ The caller's thread makes no call to the JVM meanwhile. PySpark's handler of Ctr
 would garble a call that it interrupted.
 """
 
+import math
 import threading
 import time
 import uuid
@@ -16,7 +17,8 @@ from gbdist.distributed import DistributedError
 from gbdist.engines.spark import internals
 
 _POLL = 0.25
-_CANCEL_SECONDS = 1.0  # The caller waits this long for a cancellation, which goes on without it.
+_STATUS_SECONDS = 10.0
+_CANCEL_SECONDS = 0.5  # The caller waits this long for a cancellation, which goes on without it.
 
 
 class SparkJob:
@@ -36,6 +38,7 @@ class SparkJob:
         self._patience = patience
         self._tag = f"gbdist-{uuid.uuid4().hex}"
         self._ranks_tag = f"{self._tag}-ranks"
+        self._stage: int | None = None  # That of the ranks.
         self._is_over = threading.Event()
         # It inherits the caller's job group and scheduler pool.
         self._runner = InheritableThread(lambda: self._run(prepare), name="gbdist-job", daemon=True)
@@ -59,18 +62,28 @@ class SparkJob:
             self._context.addJobTag(self._tag)
             ranks = prepare()
             self._context.addJobTag(self._ranks_tag)
+            # Spark would put a barrier job off for 15 s at a time while an executor is missing.
+            while (
+                internals.is_barrier(ranks) and internals.slot_count(self._context) < self._n_ranks
+            ):
+                if self._is_over.wait(_POLL):
+                    break
             if not self._is_over.is_set():
                 ranks.collect()
         except BaseException as error:
+            with suppress(Exception):  # The session may have stopped.
+                if not self._is_over.is_set():
+                    internals.wait_for_status(self._context, _STATUS_SECONDS)
+                    self._note_failures()
             self.error = self.error or error
 
     def _watch(self) -> None:
-        served_at = time.monotonic()
+        give_up_at = math.inf
         try:
             while not self._is_over.wait(_POLL):
-                if not (shortage := self._look()):
-                    served_at = time.monotonic()
-                elif time.monotonic() - served_at > self._patience:
+                shortage, now = self._look(), time.monotonic()
+                give_up_at = min(give_up_at, now + self._patience) if shortage else math.inf
+                if now > give_up_at:
                     raise DistributedError(f"After {self._patience:g} s, {shortage}")
         except Exception as error:
             self.error = self.error or error
@@ -79,13 +92,16 @@ class SparkJob:
                 self._context.cancelJobsWithTag(self._tag)
                 self._runner.join(_POLL)
 
+    def _note_failures(self) -> None:
+        if self._stage is None:  # A job's last stage has the highest number.
+            self._stage = max(internals.stages_of(self._context, self._ranks_tag), default=None)
+        if self._stage is not None and (new := internals.failed_tasks(self._context, self._stage)):
+            self.failed = new
+
     def _look(self) -> str | None:
         """Note how the ranks' tasks are doing. If the jobs are waiting for slots, say why."""
-        context = self._context
-        # A job's last stage has the highest number.
-        last = max(internals.stages_of(context, self._ranks_tag), default=None)
-        if last is not None:
-            self.failed = internals.failed_tasks(context, last)
+        self._note_failures()
+        context, last = self._context, self._stage
         if self.started_at is not None:
             return None
         loads, own = internals.stage_loads(context), internals.stages_of(context, self._tag)
@@ -100,6 +116,8 @@ class SparkJob:
         if not any(s.stage in own for s in loads):  # The driver is planning.
             return None
         n_busy = sum(s.n_running for s in loads if s.stage not in own)
+        if not n_busy:  # Spark will start the tasks, or itself end the job.
+            return None
         return (
             f"the fit still needs {self._n_ranks} Spark task slot(s) at once, but other jobs hold "
             f"{n_busy} of the {n_slots}. Wait for those jobs to end, or lower n_workers."

@@ -122,6 +122,7 @@ class RankLink:
         self._sock.setblocking(True)
         self.local_address: str = self._sock.getsockname()[0]
         self._mutex = threading.Lock()
+        self._thread: threading.Thread | None = None
 
     def listen(self, receive: Callable[[Frame | None], None]) -> None:
         """On a thread, send heartbeats and pass on the driver's frames, and None at the end."""
@@ -149,4 +150,5 @@ class RankLink:
         with self._sock:
             with suppress(OSError):
                 self._sock.shutdown(socket.SHUT_RDWR)
-            self._thread.join(_DIAL_SECONDS)
+            if self._thread is not None:
+                self._thread.join(_DIAL_SECONDS)

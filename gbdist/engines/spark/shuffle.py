@@ -8,10 +8,12 @@ shuffle's files also keep the rows as they were for a restart.
 from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 
+import numpy as np
 import pyarrow as pa
 from pyspark import RDD
 from pyspark.sql import DataFrame, SparkSession
 
+from gbdist.data.spill import Spill
 from gbdist.engines.spark import internals
 from gbdist.engines.spark.columns import FrameColumns, is_vector
 
@@ -32,10 +34,18 @@ def deal(frames: Mapping[int, tuple[DataFrame, FrameColumns]], n_ranks: int) -> 
 def read_batches(
     items: Iterable[bytes], columns: Mapping[int, FrameColumns]
 ) -> Iterator[tuple[int, int, pa.RecordBatch]]:
-    """The data set, the position and the rows of each batch in a rank's partition."""
+    """The data set, the position and the rows of each batch in a rank's partition.
+
+    The batches of a data set with a `cache_dir` are views of files there.
+    """
+    spills = {i: Spill(c.cache_dir) for i, c in columns.items() if c.cache_dir is not None}
     for item in items:
         dataset, position = int(item[:_DIGITS], 16), int(item[_DIGITS : 2 * _DIGITS], 16)
         message = pa.py_buffer(item).slice(2 * _DIGITS)
+        if dataset in spills:
+            stored = spills[dataset].zeros_in_file("", message.size)
+            stored[:] = np.frombuffer(message, np.uint8)
+            message = pa.py_buffer(stored)
         yield dataset, position, pa.ipc.read_record_batch(message, columns[dataset].schema)
 
 

@@ -3,7 +3,7 @@
 import os
 import queue
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from pyspark import Accumulator, TaskContext
 from gbdist import _warnings
 from gbdist._warnings import WarningRecord
 from gbdist.data.shard import Part, Shard, naming_eval_set
+from gbdist.data.sources.streamed import StreamedPart
 from gbdist.data.table import CategoricalFeatures
 from gbdist.engines.protocol import Message
 from gbdist.engines.remote.session import RankSession, SessionSpec
@@ -98,9 +99,14 @@ class RankTask:
 
     def _load(self, items: Iterable[bytes], rank: int, categorical: CategoricalFeatures) -> Shard:
         columns = {i: c for i, c in enumerate(self.datasets) if isinstance(c, FrameColumns)}
-        parts = [[each] if isinstance(each, Part) and rank == 0 else [] for each in self.datasets]
+        parts: list[list[Part | StreamedPart]] = [
+            [each] if isinstance(each, Part) and rank == 0 else [] for each in self.datasets
+        ]
         for dataset, position, batch in read_batches(items, columns):
-            with naming_eval_set(dataset - 1) if dataset else nullcontext():
+            if columns[dataset].cache_dir is not None:
+                parts[dataset].append(columns[dataset].streamed_part(batch, position))
+                continue
+            with naming_eval_set(dataset - 1):
                 part = columns[dataset].part(batch, position)
             # One at a time, so that the batches are never all in memory beside their copies.
             parts[dataset] += take_over([[part]], categorical).train

@@ -1,0 +1,66 @@
+"""One Spark for all tests: a driver, and an executor of its own with two slots and two GPUs."""
+
+import json
+import os
+import sys
+
+import pyspark
+import pytest
+from pyspark.sql import SparkSession
+
+from benchmarks.engines.spark import LIGHT_SETTINGS
+from gbdist.engines.spark import internals
+from tests.checkout import ROOT
+from tests.distributed.support import eventually
+from tests.emulator import build, switch
+from tests.engines.spark.support import in_memory
+
+
+@pytest.fixture(scope="session")
+def session(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spark")
+    # Of four emulated GPUs, the executor has the last two.
+    gpus = folder / "gpus.json"
+    owner = {"componentName": "spark.worker", "resourceName": "gpu"}
+    gpus.write_text(json.dumps([{"id": owner, "addresses": ["2", "3"]}]))
+    build.load_driver()
+    variables = switch.variables(4)
+    variables["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    settings = {
+        **LIGHT_SETTINGS,
+        **{f"spark.executorEnv.{name}": value for name, value in variables.items()},
+        "spark.worker.resourcesFile": gpus,
+        "spark.worker.resource.gpu.amount": 2,
+        "spark.executor.resource.gpu.amount": 2,
+        "spark.task.resource.gpu.amount": 1,
+        "spark.task.cpus": 2,
+        "spark.driver.maxResultSize": "1m",
+        "spark.python.task.killTimeout": "500ms",
+        "spark.local.dir": folder,
+        "spark.sql.warehouse.dir": folder,
+        "spark.sql.session.timeZone": "Asia/Kolkata",
+        "spark.sql.execution.arrow.maxRecordsPerBatch": 200,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        # The executor's logs go to the folder `work` of Spark's home.
+        (folder / "jars").symlink_to(f"{pyspark.__path__[0]}/jars")
+        (folder / "bin").symlink_to(f"{pyspark.__path__[0]}/bin")
+        patch.setenv("SPARK_HOME", str(folder))
+        patch.setenv("SPARK_SCALA_VERSION", "2.13")
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        builder = SparkSession.builder.master("local-cluster[1, 4, 1024]")
+        with builder.config(map={k: str(v) for k, v in settings.items()}).getOrCreate() as spark:
+            eventually(lambda: internals.slot_count(spark.sparkContext) == 2, 200)
+            yield spark
+
+
+@pytest.fixture
+def spark(session):
+    """Fails a test that leaves a task running."""
+    yield session
+    eventually(lambda: not internals.stage_loads(session.sparkContext), 60)
+
+
+@pytest.fixture(scope="session")
+def rows(session):
+    return session.createDataFrame(in_memory())

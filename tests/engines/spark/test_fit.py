@@ -1,0 +1,204 @@
+"""A fit on Spark gives the model of the frame's rows in their order."""
+
+import ast
+import datetime
+import decimal
+import os
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from pyspark.ml.linalg import Vectors
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from scipy.sparse import random_array
+
+from gbdist import Dataset, DataWarning, GBDistClassifier, GBDistRanker
+from gbdist.gpu import features
+from tests.distributed.support import eventually
+from tests.engines.spark.support import expected_fingerprint, in_memory
+from tests.engines.support import ROUNDS, Log, communicator_of, data, fingerprint, regressor
+
+FEATURE = min(features.FEATURES)
+USUAL = {"n_estimators": 4, "max_depth": 3, "subsample": 0.6, "device": "cpu", "n_jobs": 1}
+
+
+def table_of_every_type(n_rows, seed):
+    random = np.random.default_rng(seed)
+    number, null = random.normal(size=n_rows), random.random(n_rows) < 0.2
+    whole = random.integers(-50, 50, n_rows)
+    city = random.choice(["Oslo", "Lima", "Pune", "Kyiv"], n_rows)
+    days = np.datetime64("2024-01-01") + random.integers(0, 300, n_rows)
+    signal = number + (city == "Lima") + whole / 40 + (days - days.min()).astype(int) / 100
+    return pa.table(
+        {
+            "a.b`c": pa.array(number, pa.float32()),
+            "whole": pa.array(whole, pa.int32(), mask=null),
+            "large": pa.array(whole + 2**40, mask=np.arange(n_rows) < 400),
+            "city": pa.array(city, mask=np.arange(n_rows) > 700),
+            "flag": pa.array(whole > 0, mask=null),
+            "price": pa.array([decimal.Decimal(f"{each:.2f}") for each in signal]),
+            "day": pa.array(days),
+            "instant": pa.array(days.astype("M8[us]"), pa.timestamp("us", "UTC")),
+            "wait": pa.array([datetime.timedelta(minutes=int(each)) for each in whole]),
+            "y": np.array(["low", "middle", "high"])[np.digitize(signal, [1, 2.5])],
+            "w": random.integers(0, 3, n_rows) / 2,
+        }
+    )
+
+
+def test_every_type_in_many_skewed_and_empty_partitions_with_weights_and_eval_sets(spark, tmp_path):
+    train, valid = table_of_every_type(1500, 0), table_of_every_type(300, 1)
+    pieces = [spark.createDataFrame(train[a:b]).coalesce(1) for a, b in [(0, 1400), (1400, 1500)]]
+    frame = pieces[0].union(pieces[1].where("rand() < 0")).union(pieces[1])
+    log = Log(tmp_path)
+
+    def fit(rows, other, cache_dir=None, **how):
+        evals = [
+            Dataset(other, "y", cache_dir=cache_dir),
+            Dataset(valid, "y"),
+            Dataset(valid, "y", weight="w"),
+        ]
+        model = GBDistClassifier(**USUAL, colsample_bynode=0.3, **how)
+        return model.fit(Dataset(rows, "y", weight="w", cache_dir=cache_dir), eval_set=evals)
+
+    reordered = spark.createDataFrame(valid).select(F.lit(1).alias("more"), "*")
+    found = fit(frame, reordered, callbacks=[log.of(lambda state: state.rank)])
+    expected = fit(train, valid)
+    assert fingerprint(found) == fingerprint(expected)
+    assert found.evals_result_ == expected.evals_result_
+    assert set(log.read()) == {0, 1}
+
+    def require_files(state):
+        assert str(tmp_path / "cache") in Path("/proc/self/maps").read_text()
+
+    cached = fit(frame, reordered, tmp_path / "cache", callbacks=[require_files])
+    assert fingerprint(cached) == fingerprint(expected)
+    assert cached.evals_result_ == expected.evals_result_
+    predicted = found.predict(Dataset(reordered)).toArrow()
+    assert predicted.column_names == [*reordered.columns, "prediction"]
+    assert predicted["prediction"].to_pylist() == expected.predict(Dataset(valid)).tolist()
+
+
+def test_files_that_the_driver_could_not_collect_in_the_order_that_spark_reads(spark, tmp_path):
+    X, y = data(30_000)
+    rows = pd.DataFrame(X).add_prefix("x").assign(y=y, id=range(len(y)))
+    rows["site"] = np.where(rows.id < 9000, "a", "b")
+    rows.to_parquet(tmp_path, partition_cols="site")
+    (tmp_path / "_SUCCESS").touch()
+    frame = spark.read.parquet(str(tmp_path))
+    with pytest.raises(Exception, match="maxResultSize"):
+        frame.toArrow()
+    order = frame.select("id").toArrow()[0].to_numpy()
+    assert order[0] == 9000  # Spark reads the larger file first.
+    how = {"label": "y", "features": ["x0", "x1", "x2", "x3", "x4", "site"]}
+    found = regressor().fit(Dataset(frame, **how))
+    assert fingerprint(found) == fingerprint(regressor().fit(Dataset(rows.iloc[order], **how)))
+
+    file = next(tmp_path.glob("site=a/*"))
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(Exception, match=f"FAILED_READ_FILE(.|\n)*{file.name}"):
+        regressor(max_restarts=1).fit(Dataset(frame, **how))
+
+
+def test_the_order_after_a_shuffle_is_the_frames_own_although_a_column_is_unused(spark):
+    X, y = data(600)
+    rows = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    # Spark deals rows out in the order of their bytes, which depends on the columns.
+    frame = spark.createDataFrame(rows).repartition(5)
+    how = {"label": "y", "features": ["x1", "x2"]}
+    found = regressor().fit(Dataset(frame, **how))
+    assert fingerprint(found) == fingerprint(regressor().fit(Dataset(frame.toPandas(), **how)))
+    assert fingerprint(found) != fingerprint(regressor().fit(Dataset(rows, **how)))
+
+
+def test_queries_of_a_sorted_frame_with_dense_vectors_margins_and_a_warm_start(spark, tmp_path):
+    X, y = data(900)
+    grades, queries = np.digitize(y, [0, 1]), np.arange(900) // 7
+    columns = (range(900), map(Vectors.dense, X), grades.tolist(), queries.tolist(), y.tolist())
+    rows = list(zip(*columns, strict=True))[::-1]
+    frame = spark.createDataFrame(rows, ["id", "v", "y", "q", "m"]).orderBy("id")
+    on_spark = Dataset(frame, "y", qid="q", base_margin="m", features=["v"])
+    found, expected = (
+        GBDistRanker(**USUAL, warm_start=True)
+        .fit(X, grades, qid=queries)
+        .set_params(n_estimators=7)
+        for _ in range(2)
+    )
+    found.set_params(checkpoint_dir=tmp_path).fit(on_spark)
+    expected.fit(X, grades, qid=queries, base_margin=y)
+    assert fingerprint(found) == fingerprint(expected)
+    assert (tmp_path / "checkpoint-000007.gbdist").exists()
+    scores = found.predict(on_spark).select("prediction").toArrow()[0]
+    assert np.array_equal(scores, expected.predict(X, base_margin=y))
+
+
+def test_wide_sparse_vectors_stay_sparse(spark):
+    width = 2**20  # Dense, these rows would take 4 GB.
+    X = random_array((500, 30), density=0.3, format="csr", rng=np.random.default_rng(0))
+    y = X[:, :9].sum(axis=1) > 1
+    X.resize(500, width)
+    vectors = [Vectors.sparse(width, X.indices[a:b], X.data[a:b]) for a, b in pairwise(X.indptr)]
+    frame = spark.createDataFrame(zip(vectors, y.tolist(), strict=True), ["features", "y"])
+    found = GBDistClassifier(**USUAL).fit(Dataset(frame, "y"))
+    expected = GBDistClassifier(**USUAL).fit(X, y)
+    assert fingerprint(found) == fingerprint(expected)
+    shares = found.predict_proba(Dataset(frame)).select("prediction").toArrow()[0]
+    assert np.array_equal(shares.to_pylist(), expected.predict_proba(X))
+
+
+def test_prediction_is_lazy_and_each_worker_loads_the_model_once(spark, rows, tmp_path):
+    log = Log(tmp_path)
+    note = log.of(lambda _: os.getpid())
+
+    class NotesLoading:
+        def __reduce__(self):
+            return note, (None,)
+
+    model = regressor().fit(Dataset(in_memory(), "y"))
+    expected = model.shap_values(Dataset(in_memory()))
+    model.marker_ = NotesLoading()
+    explained = model.shap_values(Dataset(rows))
+    assert isinstance(explained, DataFrame) and not log.read()
+    assert np.array_equal(explained.toArrow()["prediction"].to_pylist(), expected)
+    assert 0 < len(set(log.read())) == len(log.read()) <= 2 < rows.rdd.getNumPartitions()
+
+
+def test_warnings_and_the_bar_reach_the_driver_and_the_shuffle_is_removed(spark, rows, capsys):
+    def complain(state):
+        import warnings
+
+        warnings.warn("my own", FutureWarning, stacklevel=1)
+
+    frame = rows.withColumn("text", F.col("x0").cast("string"))
+    folder = Path(spark.conf.get("spark.local.dir")).parent
+    before = set(folder.rglob("shuffle_*.data"))
+    with pytest.warns() as caught:
+        regressor(verbose=True, callbacks=[complain]).fit(Dataset(frame, "y"))
+    ours = [each for each in caught if each.category is DataWarning]
+    assert ours and all("'text'" in str(w.message) and w.filename == __file__ for w in ours)
+    assert [str(each.message) for each in caught].count("my own") == 1
+    assert f"{ROUNDS}/{ROUNDS}" in capsys.readouterr().err
+    eventually(lambda: set(folder.rglob("shuffle_*.data")) <= before)
+
+
+def test_each_rank_takes_the_gpu_of_its_task_and_uses_nccl(spark, rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("GBDIST_DISABLE", FEATURE)
+    log, describe = Log(tmp_path), communicator_of()
+
+    def report(state):
+        from pyspark import TaskContext
+
+        from gbdist.gpu import features
+
+        (address,) = TaskContext.get().resources()["gpu"].addresses
+        return (*describe(state)[1:], int(address), *features.disabled())
+
+    model = regressor(device="cuda", callbacks=[log.of(report)]).fit(Dataset(rows, "y"))
+    assert fingerprint(model) == expected_fingerprint()
+    assert set(log.read(ast.literal_eval)) == {("nccl", i, False, i, FEATURE) for i in (2, 3)}
+    predicted = model.predict(Dataset(rows)).toArrow()["prediction"]
+    assert np.array_equal(predicted, model.set_params(device="cpu").predict(Dataset(in_memory())))
