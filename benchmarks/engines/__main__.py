@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=libraries.TREES)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1, help="for each worker")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="by default 3, but 1 on Spark")
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--out", type=Path, default=report.RESULTS)
     options = parser.parse_args()
@@ -55,7 +55,7 @@ def main() -> None:
 
     folder = write_files(options.rows)
     runs: dict[str, list[dict[str, Any]]] = {library: [] for library in options.libraries}
-    for _ in range(options.repeats):
+    for _ in range(options.repeats or getattr(engine, "REPEATS", 3)):
         for library, each in runs.items():
             each.append(engine.measure(library, folder, options))
             print(library, each[-1], flush=True)
