@@ -1,12 +1,14 @@
 """Count the bytes and collectives of a tree at 2 to 16 ranks.
 
 Ranks are threads, and the figures are counts, so they don't depend on the machine's load. The GPU
-rows run under emulation. They count the calls that NCCL gets, and assume rings for the bytes sent.
-Columns, bins and depth fix those calls, so few rows are enough. The emulated GPUs' histograms are
-in the host's memory: `--backends nccl --ranks 8 --columns 2000` takes over 10 GB.
+rows count the calls that NCCL gets, and assume rings for the bytes sent. The host fixes those calls
+from the columns, bins and depth, so few rows are enough, and the GPUs are those of `host_time`,
+which do nothing. The last row is of wide data, whose histograms are scattered.
 """
 
 import argparse
+import json
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +19,15 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import report, workloads
+from benchmarks.host_time.checkout import ROOT, Checkout
 from benchmarks.libraries import BINS, DEPTH, RATE
 from gbdist import GBDistClassifier
 from gbdist.distributed.nccl.nccl_comm import NcclComm
-from tests.emulator import emulated_gpus
 from tests.ranks import run_ranks
 
-EMULATED_ROWS = 4 * BINS  # Enough to fill every bin.
+GPU_ROWS = 4 * BINS  # Enough to fill every bin.
+SHAPE = ("ranks", "columns")
+WIDE = (8, 2000)  # Ranks and columns.
 _TYPE_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8)  # By ncclDataType_t.
 
 
@@ -73,17 +77,23 @@ def count(
     # The root's histogram and one of each pair's, with two int64 a bin.
     whole = ring_bytes("allReduce", 2 ** (depth - 1) * X.shape[1] * BINS * 16, ranks)
     figures = {"collectives": collectives, "bytes": sent, "share_of_allreduce": sent / whole}
-    return {"backend": backend, "ranks": ranks, **figures}
+    return {"backend": backend, "ranks": ranks, "columns": X.shape[1], **figures}
+
+
+def print_gpu_counts(shapes: list[tuple[int, int]]) -> None:
+    counts = [count("nccl", n, *workloads.tall(GPU_ROWS, columns)[:2], 1) for n, columns in shapes]
+    print(json.dumps(counts))
 
 
 def traffic_table(counts: list[dict[str, Any]]) -> str:
-    names = {"tcp": "CPU, TCP", "nccl": "GPU, NCCL (emulated)"}
+    names = {"tcp": "CPU, TCP", "nccl": "GPU, NCCL"}
     rows = []
     for each in counts:
         figures = each["collectives"], each["bytes"] / 1e6, each["share_of_allreduce"]
-        rows.append([names[each["backend"]], str(each["ranks"]), *map(report.number, figures)])
+        shape = (f"{each[key]:,}" for key in SHAPE)
+        rows.append([names[each["backend"]], *shape, *map(report.number, figures)])
     header = ["collectives a tree", "MB that a rank sends a tree", "share of a full all-reduce"]
-    return report.markdown(["exchange", "ranks", *header], rows)
+    return report.markdown(["exchange", *SHAPE, *header], rows)
 
 
 def main() -> None:
@@ -93,21 +103,22 @@ def main() -> None:
     add("--backends", nargs="+", choices=["tcp", "nccl"], default=["tcp", "nccl"])
     add("--rows", type=int, default=1_000_000, help="of tall, for the CPU")
     add("--columns", type=int, default=28)
-    add("--depth", type=int, default=DEPTH)
     add("--trees", type=int, default=20, help="to average over, on the CPU")
     add("--out", type=Path, default=report.RESULTS, help="the folder for the results")
     options = parser.parse_args()
 
-    counts, depth = [], options.depth
+    counts = []
     if "tcp" in options.backends:
         X, y, _, _ = workloads.tall(options.rows, options.columns)
-        counts += [count("tcp", ranks, X, y, options.trees, depth) for ranks in options.ranks]
+        counts += [count("tcp", ranks, X, y, options.trees) for ranks in options.ranks]
     if "nccl" in options.backends:
-        X, y, _, _ = workloads.tall(EMULATED_ROWS, options.columns)
-        with emulated_gpus(max(options.ranks), memory=80 << 30):
-            counts += [count("nccl", ranks, X, y, 1, depth) for ranks in options.ranks]
-    settings = {key: getattr(options, key) for key in ("rows", "columns", "trees", "depth")}
-    results = {"settings": {**settings, "bins": BINS}, "counts": counts}
+        shapes = [(ranks, options.columns) for ranks in options.ranks] + [WIDE]
+        job = {"gpus": max(ranks for ranks, _ in shapes), "trees": 0}
+        script = f"from benchmarks import traffic; traffic.print_gpu_counts({shapes})"
+        with tempfile.TemporaryDirectory() as scratch:
+            counts += Checkout(ROOT, Path(scratch, "fits")).run("-c", script, job=job)
+    settings = {key: getattr(options, key) for key in ("rows", "columns", "trees")}
+    results = {"settings": {**settings, "depth": DEPTH, "bins": BINS}, "counts": counts}
     report.publish(options.out, "traffic", results, traffic_table(counts))
 
 

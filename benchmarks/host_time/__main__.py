@@ -13,64 +13,32 @@ GPUs is longer than this.
 
 import argparse
 import json
-import os
-import statistics
-import subprocess
-import sys
 import tempfile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from tests.emulator import build
+from benchmarks.host_time.checkout import HERE, ROOT, Checkout
 
-HERE = Path(__file__).resolve().parent
 LAUNCHERS = ("default", "threads", "processes")
 CALLS = ("launches", "collectives", "copies")
 
 
-class Checkout:
-    """A built copy of the repository, with a folder for what its fits write."""
-
-    def __init__(self, root: Path, folder: Path) -> None:
-        self._root, self._folder = root.resolve(), folder
-        folder.mkdir()
-        for name in ("libcuda.so.1", "libnccl.so.2"):
-            source = (HERE / "null.cpp").read_text()
-
-            def make(path: Path, name: str = name) -> None:
-                build.run_compiler("-O1", f"-Wl,-soname,{name}", "-o", path, HERE / "null.cpp")
-
-            (folder / name).symlink_to(build.cached("null", (source, name), make))
-        self._run(PYTHONPATH=str(self._root))
-
-    def measure(self, gpus: int, launcher: str, trees: int, launch_us: int) -> dict[str, Any]:
-        job = {"gpus": gpus, "trees": trees}
-        caller = json.loads(
-            self._run(
-                HOST_TIME_JOB=json.dumps(
-                    job if launcher == "default" else {**job, "launcher": launcher}
-                ),
-                HOST_TIME_LAUNCH=str(launch_us),
-                PYTHONPATH=os.pathsep.join([str(HERE / "site"), str(self._root)]),
-                LD_LIBRARY_PATH=str(self._folder),
-                GBDIST_CACHE_DIR=str(self._folder),
-            )
-        )["caller_seconds"]
-        workers = []
-        for path in self._folder.glob("interpreter-*.json"):
-            workers.append(json.loads(path.read_text()))
-            path.unlink()
-        return {
-            "ran_on": "threads" if caller is None else "processes",
-            "ms": 1e3 * max(caller or 0, *(worker["seconds"] for worker in workers)),
-            **dict(zip(CALLS, max(worker["calls"] for worker in workers), strict=True)),
-        }
-
-    def _run(self, **variables: str) -> str:
-        environment = {**os.environ, "HOST_TIME_FOLDER": str(self._folder), **variables}
-        command = [sys.executable, str(HERE / "fit.py")]
-        return subprocess.check_output(command, env=environment, cwd=self._root, text=True)
+def measure(checkout: Checkout, job: dict[str, Any], launch_us: int) -> dict[str, Any]:
+    caller = checkout.run(HERE / "fit.py", job=job, launch_us=launch_us)["caller_seconds"]
+    workers = []
+    for path in checkout.folder.glob("interpreter-*.json"):
+        workers.append(json.loads(path.read_text()))
+        path.unlink()
+    busiest_worker = max(worker["seconds"] for worker in workers)
+    return {
+        "ran_on": "threads" if caller is None else "processes",
+        "ms": 1e3 * max(caller or 0, busiest_worker),
+        "worker_ms": 1e3 * busiest_worker,
+        "caller_ms": caller and 1e3 * caller,
+        **dict(zip(CALLS, max(worker["calls"] for worker in workers), strict=True)),
+    }
 
 
 def table(cases: list[dict[str, Any]]) -> str:
@@ -101,18 +69,19 @@ def main() -> None:
     add("--out", type=Path, default=report.RESULTS, help="the folder for the results")
     options = parser.parse_args()
 
-    roots = {"this": HERE.parents[1], "baseline": options.baseline}
+    roots = {"this": ROOT, "baseline": options.baseline}
     cases = [{"gpus": n, "launcher": name} for n in options.gpus for name in options.launchers]
     with tempfile.TemporaryDirectory() as scratch:
         checkouts = {key: Checkout(at, Path(scratch, key)) for key, at in roots.items() if at}
         for case in cases:
-            job = case["gpus"], case["launcher"], options.trees, options.launch_us
+            job = {"gpus": case["gpus"], "trees": options.trees}
+            job |= {} if case["launcher"] == "default" else {"launcher": case["launcher"]}
             runs = [
-                {key: checkout.measure(*job) for key, checkout in checkouts.items()}
+                {key: measure(each, job, options.launch_us) for key, each in checkouts.items()}
                 for _ in range(options.repeats)
             ]
             for key in checkouts:
-                case[key] = runs[0][key] | {"ms": statistics.median(r[key]["ms"] for r in runs)}
+                case[key] = sorted((run[key] for run in runs), key=itemgetter("ms"))[len(runs) // 2]
     settings = {key: getattr(options, key) for key in ("trees", "repeats", "launch_us")}
     results = {"machine": report.machine(["gbdist"]), "settings": settings, "cases": cases}
     report.publish(options.out, "host_time", results, table(cases))
