@@ -137,13 +137,12 @@ class Device:
 
     def is_as_free_elsewhere(self) -> bool:
         """Tell whether a new process could use this GPU as this one can. Creates no context."""
-        pool = getattr(self.cuda.get_allocator(), "__self__", None)
-        default_pool = load_cupy().get_default_memory_pool()
-        if pool is not default_pool:
+        pool: Any = getattr(self.cuda.get_allocator(), "__self__", None)
+        if pool is not load_cupy().get_default_memory_pool():
             return False
         if not has_context(self.index):
             return True
-        if is_exclusive(self.index) or self.call(default_pool.get_limit):
+        if is_exclusive(self.index) or self.call(pool.get_limit):
             return False
         free, total = self.call(self.cuda.runtime.memGetInfo)
         return bool(free >= _NEARLY_ALL * total)

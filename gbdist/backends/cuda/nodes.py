@@ -35,6 +35,7 @@ class NodeStore:
             spare_leaves=spare,
         )
         self._parts: list[DeviceArray] = []
+        self._copied: DeviceArray  # What `read` last copied.
         known = 1 + 4 * sum(spec.schedule.known_widths)
         self._resize(self._limit if self._best_first else max(RESERVED_NODES, known))
         self.start()

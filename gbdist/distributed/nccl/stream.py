@@ -74,6 +74,14 @@ class GroupStream(Stream):
         if self._needs_sync and self._unfinished_collective is not None:
             self.device.call(self._drain)
 
+    def synchronize(self) -> None:
+        # Under `needs_sync` little is in flight, and an event would cost three turns at the GIL.
+        if self._needs_sync and self._captured is None and self.device.call(self._spin_until_idle):
+            self._unfinished_collective = None
+            self._check_group()
+        else:
+            super().synchronize()
+
     def to_device(self, source: np.ndarray) -> DeviceArray:
         self.settle()  # Before the allocation too.
         return super().to_device(source)
@@ -91,7 +99,16 @@ class GroupStream(Stream):
         if self._spin_until_idle():
             self._unfinished_collective = None
         else:
-            self.synchronize()
+            super().synchronize()
+
+    def _check_group(self) -> None:
+        deadline = self._thread.deadline
+        if deadline is None:
+            self._as_operation(self._check_group)
+            return
+        self.nccl_comm.is_ready(deadline)
+        for guard in deadline.guards:
+            guard()
 
     def _block_until(self, event: Event) -> None:
         deadline = self._thread.deadline
@@ -99,8 +116,6 @@ class GroupStream(Stream):
             self._as_operation(lambda: self._block_until(event))
             return
         poll(lambda: self.nccl_comm.is_ready(deadline) and event.done, deadline)
-        self.nccl_comm.is_ready(deadline)
-        for guard in deadline.guards:
-            guard()
+        self._check_group()
         if event.position >= (self._unfinished_collective or 0):
             self._unfinished_collective = None
