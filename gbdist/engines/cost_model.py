@@ -1,4 +1,4 @@
-"""When more GPUs pay, and when processes do. Only the host's costs in this model are measured.
+"""When more GPUs pay, and when processes do. Only a tree's Python in this model is measured.
 
 A fit costs its start, the upload of the raw rows, and its trees. On the GPUs, a tree costs the work
 on rows, which the workers divide; the launches and the split search; and an exchange of histograms
@@ -50,9 +50,9 @@ class Hardware:
     group_start_seconds: float = 1.0  # NCCL's initialization, for each doubling of the ranks.
     # Python for one level of one rank's tree, from benchmarks/host_time. Threads take turns, and
     # also pay for handing over the GIL.
-    process_level_seconds: float = 60e-6
-    thread_level_seconds: float = 150e-6
-    process_start_seconds: float = 0.5  # Importing NumPy and CuPy, in all workers at once.
+    process_level_seconds: float = 75e-6
+    thread_level_seconds: float = 170e-6
+    process_start_seconds: float = 0.5  # An estimate: all workers import NumPy and CuPy at once.
     copy_bytes_per_second: float = 1.5e9  # Into shared memory.
 
 

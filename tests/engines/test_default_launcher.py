@@ -14,6 +14,7 @@ import pytest
 from scipy import sparse
 
 import gbdist
+from benchmarks import report
 from gbdist import gpu
 from gbdist.engines import cost_model, dispatch, launcher, placement
 from gbdist.engines.cost_model import Workload
@@ -118,6 +119,16 @@ def test_a_gpu_that_the_caller_holds_gets_threads(chosen, emulator, monkeypatch)
     emulator.make_exclusive()
     assert chosen() == "threads"
     assert chosen(device=["cuda:2", "cuda:3"], n_workers=2) == "processes"
+
+
+def test_the_model_charges_the_python_that_the_benchmark_measured():
+    work = Workload(4096, 28, depth=8)
+    cases = [c for c in report.published(report.RESULTS, "host_time")["cases"] if c["gpus"] >= 4]
+    assert {case["this"]["ran_on"] for case in cases} == {"threads", "processes"}
+    for case in cases:
+        modelled = 1e3 * cost_model.host_seconds(work, case["gpus"], case["this"]["ran_on"])
+        assert 0.5 < modelled / case["this"]["worker_ms"] < 2
+    assert cost_model.processes_pay(work, 8)
 
 
 def test_the_host_bounds_many_threads_and_so_the_worker_count():
