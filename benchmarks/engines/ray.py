@@ -26,6 +26,7 @@ from benchmarks import libraries, loopback
 from benchmarks.engines.data import COLUMNS, held_out_rows
 
 ROWS = 10_000_000
+REPEATS = 1
 SMALL_STORE = 200 << 20  # For the tests and the fault campaign.
 
 
