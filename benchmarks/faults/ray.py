@@ -23,7 +23,7 @@ class Arena(_Launched):
         self._stack.enter_context(local_ray(RANKS, object_store_memory=SMALL_STORE))
         X, y = trial.data()
         frame = pd.DataFrame(X).add_prefix("x").assign(y=y)
-        self._rows = ray.data.from_pandas(frame, override_num_blocks=5)
+        self._rows = ray.data.from_pandas([frame[:1000], frame[1000:]])
 
     def close(self) -> None:
         self._stack.close()
