@@ -5,6 +5,7 @@ from typing import Any
 
 from gbdist.data.shard import Shard, naming_eval_set
 from gbdist.data.sources.dataset import source_kind
+from gbdist.data.sources.opening import STREAMED
 
 
 def is_lazy(value: Any) -> bool:
@@ -29,8 +30,18 @@ def require_one_engine(given: Shard) -> None:
                         f"On {names[own]}, an eval set must be a Dataset of a {names[own]} frame, "
                         f"or be in memory. Read it with {names[own]}."
                     )
+            elif {own, kind} & set(STREAMED) and (_is_in_dask(rows) or _is_in_dask(given.train[0])):
+                raise TypeError(
+                    "One of this set and the training set is in Dask, and the other is read in "
+                    "batches. Read both with Dask, or neither."
+                )
             elif kind in names:
                 raise TypeError(
                     f"These rows are on {names[kind]}, but the training rows are not. Read those "
                     f"with {names[kind]} too, or bring the eval set into memory."
                 )
+
+
+def _is_in_dask(rows: Any) -> bool:
+    """Of a `Part` or a `Dataset`."""
+    return any(map(is_lazy, vars(rows).values()))

@@ -79,8 +79,7 @@ class BinsCheck:
         if self._device is not None:
             self._check_gpus(self._device, n_rows, n_eval_rows, n_columns)
             return
-        # The CPU stores bins twice: by row and by column.
-        needed = 0 if self._has_cache else n_rows * (2 * n_columns + _ROW_BYTES)
+        needed = 0 if self._has_cache else n_rows * (n_columns + _ROW_BYTES)
         excess = _find_excess(needed, self._group)
         with shared_errors(self._group):
             if excess:

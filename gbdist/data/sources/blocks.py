@@ -37,7 +37,7 @@ class Checksum:
         for block in blocks:
             with np.errstate(over="ignore"):
                 bits = block.astype(np.float32, copy=False).view(np.uint32)
-            factors = np.arange(1, 2 * bits.shape[1], 2, np.uint32) * np.uint32(0x9E3779B1)
+            factors = np.arange(1, 2 * bits.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
             words = words * np.uint32(3) + np.einsum("ij,j->i", bits, factors)
         self.value = zlib.crc32(words.data, self.value)
         self.n_rows += len(words)

@@ -66,7 +66,7 @@ def open_source(data: Dataset, fitted: Sequence[str] | None = None) -> StreamedP
         roles = roles.preferring(fitted, columns)
         candidates = None if kind == "query" else data_columns(source.schema.empty_table())
         roles = roles.listing(columns, candidates)
-        wanted = list(dict.fromkeys([*(roles.features or ()), *roles.target_columns]))
+        wanted: list[Any] = list(dict.fromkeys([*(roles.features or ()), *roles.target_columns]))
         source = partial(_collect if kind == "query" else _scan, source, wanted)
     names = None if fitted is None else tuple(fitted)
     return StreamedPart(FunctionReader(source), roles, None, data.cache_dir, names)

@@ -225,6 +225,6 @@ class TargetCollector:
         if margins := [as_numbers(columns[n], "base_margin") for n in self._roles.base_margin]:
             matrix = self._spill.empty((len(margins[0]), len(margins)), np.float64, "F")
             fields["margins"] = np.stack(margins, axis=1, out=matrix)
-        if isinstance(fields.get("weights"), CategoricalColumn):
-            fields["weights"] = as_numbers(fields["weights"], "sample_weight")
+        if isinstance(weights := fields.get("weights"), CategoricalColumn):
+            fields["weights"] = as_numbers(weights, "sample_weight")
         return fields

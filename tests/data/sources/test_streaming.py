@@ -257,3 +257,19 @@ def test_large_bins_in_files_are_summed_by_windows(n_rows, n_columns, tmp_path, 
     model = GBDistRegressor(**QUICK | {"n_estimators": 1, "n_jobs": 2, "subsample": 0.9})
     streamed = clone(model).fit(Dataset(ds.dataset(table), "y", cache_dir=tmp_path))
     assert_same(streamed, model.fit(Dataset(table, "y")))
+
+
+def test_bins_that_exceed_the_memory_need_a_cache_dir(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_find_excess", lambda needed, _: needed == 1500 * 36 and "54 kB")
+    with pytest.raises(MemoryError, match=r"need at least 54 kB.*cache_dir="):
+        GBDistRegressor(**QUICK).fit(files(folder))
+    GBDistRegressor(**QUICK).fit(files(folder, cache_dir=tmp_path))
+
+
+def test_dask_and_streamed_rows_do_not_mix(folder):
+    import dask.dataframe as dd
+
+    lazy = dd.from_pandas(FRAME, 2)
+    for train, valid in (lazy, folder), (folder, lazy):
+        with pytest.raises(TypeError, match=r"eval_set\[0\]: .*Read both with Dask"):
+            GBDistRegressor().fit(files(train), eval_set=[files(valid)])
