@@ -28,7 +28,8 @@ from benchmarks import datasets, libraries, report, workloads
 SHAPES = {"tall": (40_000_000, 28), "wide": (4_000_000, 500)}
 ROUNDS = 5
 CAP_MB = 4000
-_BASE_MB = 600  # The part of the cap that does not shrink with --scale.
+# The part of the cap that does not shrink with --scale. XGBoost's sketches grow with the columns.
+_BASE_MB = {"tall": 600, "wide": 2200}
 # A file is one of XGBoost's batches, and its manual advises large ones.
 _FILE_CELLS = 2**25
 _TEST_ROWS = 20_000
@@ -218,10 +219,10 @@ def main() -> None:
     if options.job:
         print(json.dumps(fit_here(options.job)))
         return
-    cap, results = options.cap_mb, []
-    if cap is None:
-        cap = round(_BASE_MB + (CAP_MB - _BASE_MB) * options.scale)
+    results = []
     for name in options.workloads:
+        if (cap := options.cap_mb) is None:
+            cap = round(_BASE_MB[name] + (CAP_MB - _BASE_MB[name]) * options.scale)
         shape = round(SHAPES[name][0] * options.scale), SHAPES[name][1]
         job = {"folder": str(write_files(*shape, options.folder)), "columns": shape[1]}
         job |= {"rounds": options.rounds, "threads": options.threads}
