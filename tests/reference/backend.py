@@ -227,6 +227,7 @@ class ReferenceEvaluator:
 
 
 class ReferenceBackend:
+    bin_layout = "reference-1"
     on_host = True
     n_threads = 1
     histogram_budget = 2**40
