@@ -20,6 +20,11 @@ double to_double(i64 x) {
   return high + from_bits((biased & 0xffffffffull) | to_bits(0x1p52));
 }
 
+// Most sums are small. Added to the bits of kBias they leave its exponent alone, so that one
+// subtraction converts them, and their differences are exact as doubles.
+constexpr double kBias = 0x1.8p52;
+bool is_small(i64 sum) { return -(1ll << 51) < sum && sum < 1ll << 51; }
+
 // A column's running sums: `length` gradients, as many hessians, and as many counts if it has them.
 struct RunningSums {
   i64* planes;
@@ -33,15 +38,23 @@ struct RunningSums {
   Sums only(i64 bin) const { return at(bin) - at(bin - 1); }
 };
 
+// Kept histograms are seldom in cache, so it prefetches the parent's column and its own next one.
 template <i32 kLanes>
-void accumulate(const i64* __restrict bins, i64 length, i64* __restrict planes) {
-  i64 gradient = 0, hessian = 0, count = 0;
+void accumulate(const i64* __restrict bins, i64 length, i64* __restrict planes, const i64* parent) {
+  Sums sum = {};
+  const auto add = [&](i64 bin) {
+    planes[bin] = sum.gradient += bins[bin * kLanes];
+    planes[length + bin] = sum.hessian += bins[bin * kLanes + 1];
+    if (kLanes > 2) planes[2 * length + bin] = sum.count += bins[bin * kLanes + 2];
+  };
+  i64 bin = 0;
+  for (; bin + 4 <= length; bin += 4) {
+    __builtin_prefetch(parent + bin * kLanes, 0, 2);
+    __builtin_prefetch(planes + (length + bin) * kLanes, 0, 2);
 #pragma GCC unroll 4
-  for (i64 bin = 0; bin < length; ++bin) {
-    planes[bin] = gradient += bins[bin * kLanes];
-    planes[length + bin] = hessian += bins[bin * kLanes + 1];
-    if (kLanes > 2) planes[2 * length + bin] = count += bins[bin * kLanes + 2];
+    for (i64 k = 0; k < 4; ++k) add(bin + k);
   }
+  for (; bin < length; ++bin) add(bin);
 }
 
 void fill_zero_bin(const Column& column, const Sums& total, i32 lanes, i64* bins) {
@@ -91,16 +104,36 @@ class SplitScan {
   // and in the padding nothing is left for the right child.
   bool any_may_pass(const RunningSums& sums, const Sums& start) const {
     const i64 *gradients = sums.planes, *hessians = sums.planes + sums.length;
-    const Sums rest = node_.sums - start;
     const double lambda = c_.lambda, cutoff = cutoff_;
+    const auto passes = [=](double x, double left, double y, double right) {
+      const double a = left + lambda, b = right + lambda;
+      return x * x * b + y * y * a >= cutoff * (a * b);
+    };
+    if (is_small(node_.sums.gradient) && is_small(node_.sums.hessian)) {
+      const double gradient = node_.sums.gradient, hessian = node_.sums.hessian;
+      const double least = c_.min_hessian;
+      const u64 gradient_bias = start.gradient + to_bits(kBias);
+      const u64 hessian_bias = start.hessian + to_bits(kBias);
+      u64 passed = 0, exponents = 0;
+      for (i64 bin = 0; bin < sums.length; ++bin) {
+        const u64 biased = gradient_bias + gradients[bin];
+        const double x = from_bits(biased) - kBias;
+        const double left = from_bits(hessian_bias + hessians[bin]) - kBias, right = hessian - left;
+        const bool heavy = smaller(left, right) >= least;
+        passed |= to_bits(passes(x, left, gradient - x, right) & heavy ? 1.0 : 0.0);
+        exponents |= biased ^ to_bits(kBias);
+      }
+      if (exponents >> 52 == 0) return passed;
+    }
+    const Sums rest = node_.sums - start;
     const i64 least = c_.min_hessian;
     i64 passed = 0;
     for (i64 bin = 0; bin < sums.length; ++bin) {
       const i64 left = start.hessian + hessians[bin], right = rest.hessian - hessians[bin];
-      const double a = to_double<kNative>(left) + lambda, b = to_double<kNative>(right) + lambda;
       const double x = to_double<kNative>(start.gradient + gradients[bin]);
       const double y = to_double<kNative>(rest.gradient - gradients[bin]);
-      passed |= (x * x * b + y * y * a >= cutoff * (a * b)) & (smaller(left, right) >= least);
+      passed |= passes(x, to_double<kNative>(left), y, to_double<kNative>(right)) &
+                (smaller(left, right) >= least);
     }
     return passed;
   }
@@ -218,10 +251,11 @@ void SplitFinder::search(i64 task_index, const i32* columns, i32 n_columns, i32 
       i64* planes[2] = {task.kept[0] ? task.kept[0] + at : unkept,
                         task.kept[1] ? task.kept[1] + at : unkept + unkept_size};
       if (matrix_->sparse) fill_zero_bin(column, nodes[0]->sums, lanes_, summed);
-      lanes_ == 2 ? accumulate<2>(summed, length, planes[0])
-                  : accumulate<4>(summed, length, planes[0]);
+      const i64* parent = live[1] ? task.inherited + at : summed;
+      lanes_ == 2 ? accumulate<2>(summed, length, planes[0], parent)
+                  : accumulate<4>(summed, length, planes[0], parent);
       if (live[1]) {
-        const i64 *parent = task.inherited + at, size = length * smaller(lanes_, 3);
+        const i64 size = length * smaller(lanes_, 3);
 #pragma GCC ivdep
         for (i64 k = 0; k < size; ++k) planes[1][k] = parent[k] - planes[0][k];
       }
