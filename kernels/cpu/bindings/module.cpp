@@ -53,7 +53,12 @@ NB_MODULE(_native, module) {
   using namespace gbdist;
   nb::set_leak_warnings(false);  // A daemon thread may still hold objects at exit.
   nb::class_<ThreadPool>(module, "ThreadPool")
-      .def(nb::init<int>())
+      .def(nb::init<int, bool>(), nb::arg("n_threads"), nb::arg("simulated") = false)
+      .def("simulation",
+           [](const ThreadPool& pool) {
+             const auto [loops, work, span] = pool.simulation();
+             return nb::make_tuple(loops, work, span);
+           })
       .def("size", &ThreadPool::size)
       .def("stop", &ThreadPool::stop, WithoutGil());
   nb::class_<BoundMatrix>(module, "Matrix")

@@ -2,20 +2,28 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 #include <string>
 #include <system_error>
+#include <utility>
 
 namespace gbdist {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
 // Loops follow each other within microseconds inside a tree, and waking a sleeper takes longer.
 template <typename Ready>
 bool spin_until(Ready ready) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  const auto deadline = Clock::now() + std::chrono::microseconds(200);
   while (!ready()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
+    if (Clock::now() > deadline) return false;
     std::this_thread::yield();
   }
   return true;
@@ -27,18 +35,46 @@ void prepare_to_throw() { [[maybe_unused]] volatile int in_flight = std::uncaugh
 
 }  // namespace
 
+// A loop takes no lock unless a thread sleeps, or many threads would queue for it at every loop.
 struct ThreadPool::Workers {
-  std::mutex mutex;
-  std::condition_variable started, finished;
+  // Where threads wait for a change to an atomic variable.
+  class Waiters {
+   public:
+    template <typename Ready>
+    void wait(Ready ready) {
+      if (spin_until(ready)) return;
+      std::unique_lock<std::mutex> lock(mutex_);
+      ++sleeping_;
+      changed_.wait(lock, ready);
+      --sleeping_;
+    }
+
+    // Call after the change.
+    void wake() {
+      if (sleeping_ == 0) return;
+      mutex_.lock();  // A sleeper is now either waiting, or yet to look at the variable.
+      mutex_.unlock();
+      changed_.notify_all();
+    }
+
+   private:
+    std::atomic<int> sleeping_{0};
+    std::mutex mutex_;
+    std::condition_variable changed_;
+  };
+
   std::vector<std::thread> threads;
-  std::atomic<u64> generation{0};
-  std::atomic<int> helping{0};
-  std::atomic<i64> next{0};
-  bool open = false;  // A worker that wakes late stays out, so that no loop waits for a sleeper.
-  bool stopping = false;
+  Waiters idle, caller;
+  alignas(64) std::atomic<u64> generation{0};
+  std::atomic<bool> stopping{false};
   i64 n_items = 0;
   void* context = nullptr;
   Call call = nullptr;
+  // A worker that wakes late stays out, so that no loop waits for a sleeper.
+  alignas(64) std::atomic<bool> open{false};
+  alignas(64) std::atomic<int> helping{0};
+  alignas(64) std::atomic<i64> next{0};
+  std::atomic<bool> failed{false};
   std::exception_ptr error;
 
   void take_items(int thread) {
@@ -46,31 +82,28 @@ struct ThreadPool::Workers {
       for (i64 item; (item = next.fetch_add(1)) < n_items;) call(context, item, thread);
     } catch (...) {
       next = n_items;
-      std::lock_guard<std::mutex> lock(mutex);
-      if (!error) error = std::current_exception();
+      if (!failed.exchange(true)) error = std::current_exception();
     }
   }
 
   void work(int thread) {
     prepare_to_throw();
     for (u64 seen = 0;;) {
-      const auto has_news = [&] { return generation != seen; };
-      spin_until(has_news);
-      std::unique_lock<std::mutex> lock(mutex);
-      started.wait(lock, has_news);
+      idle.wait([&] { return generation != seen; });
       seen = generation;
       if (stopping) return;
       if (!open) continue;
       ++helping;
-      lock.unlock();
-      take_items(thread);
-      lock.lock();
-      if (--helping == 0) finished.notify_one();
+      if (open) take_items(thread);  // The caller closes the loop before it counts the helpers.
+      if (--helping == 0) caller.wake();
     }
   }
 };
 
-ThreadPool::ThreadPool(int n_threads) : n_threads_(larger(n_threads, 1)) { prepare_to_throw(); }
+ThreadPool::ThreadPool(int n_threads, bool simulated)
+    : n_threads_(larger(n_threads, 1)), simulated_(simulated) {
+  prepare_to_throw();
+}
 
 ThreadPool::~ThreadPool() { stop(); }
 
@@ -95,41 +128,45 @@ void ThreadPool::stop() {
     static_cast<void>(workers_.release());  // Its threads and locks belong to the parent process.
     return;
   }
-  {
-    std::lock_guard<std::mutex> lock(workers_->mutex);
-    workers_->stopping = true;
-    ++workers_->generation;
-  }
-  workers_->started.notify_all();
+  workers_->stopping = true;
+  ++workers_->generation;
+  workers_->idle.wake();
   for (std::thread& thread : workers_->threads) thread.join();
   workers_.reset();
 }
 
 void ThreadPool::run(i64 n_items, void* context, Call call) {
+  if (simulated_) return simulate(n_items, context, call);
   if (owner_ != getpid()) stop();
   if (!workers_) start();
   Workers& workers = *workers_;
-  std::unique_lock<std::mutex> lock(workers.mutex);
   workers.n_items = n_items;
   workers.context = context;
   workers.call = call;
   workers.next = 0;
-  workers.error = nullptr;
   workers.open = true;
-  lock.unlock();
   ++workers.generation;
-  lock.lock();  // A worker is now either waiting, or yet to look at the generation.
-  lock.unlock();
-  workers.started.notify_all();
+  workers.idle.wake();
 
   workers.take_items(0);
 
-  const auto all_left = [&] { return workers.helping == 0; };
-  spin_until(all_left);
-  lock.lock();
   workers.open = false;
-  workers.finished.wait(lock, all_left);
-  if (workers.error) std::rethrow_exception(workers.error);
+  workers.caller.wait([&] { return workers.helping == 0; });
+  if (workers.failed.exchange(false)) std::rethrow_exception(std::exchange(workers.error, nullptr));
+}
+
+void ThreadPool::simulate(i64 n_items, void* context, Call call) {
+  const auto entered = Clock::now();
+  std::vector<double> busy(n_threads_);
+  for (i64 item = 0; item < n_items; ++item) {
+    const int thread = std::min_element(busy.begin(), busy.end()) - busy.begin();
+    const auto started = Clock::now();
+    call(context, item, thread);
+    busy[thread] += seconds_since(started);
+  }
+  ++simulation_.loops;
+  simulation_.span += *std::max_element(busy.begin(), busy.end());
+  simulation_.work += seconds_since(entered);
 }
 
 }  // namespace gbdist

@@ -18,11 +18,21 @@ namespace gbdist {
 
 class ThreadPool {
  public:
-  // Threads start with the first loop that has work for them.
-  explicit ThreadPool(int n_threads);
+  // The loops of a simulated pool so far: the seconds that they took, and the seconds that they
+  // would have taken with a core for each thread.
+  struct Simulation {
+    i64 loops;
+    double work, span;
+  };
+
+  // Threads start with the first loop that has work for them. A simulated pool starts none: the
+  // caller runs and times every item, as the thread that would have been free first. That lets
+  // benchmarks/stages find what would limit a fit on more cores than the machine has.
+  explicit ThreadPool(int n_threads, bool simulated = false);
   ~ThreadPool();
 
   int size() const { return n_threads_; }
+  const Simulation& simulation() const { return simulation_; }
 
   // Calls body(item, thread) for each item below n_items, handed out in ascending order, and
   // rethrows the first exception. The caller is thread 0. One loop runs at a time.
@@ -55,8 +65,11 @@ class ThreadPool {
 
   void start();
   void run(i64 n_items, void* context, Call call);
+  void simulate(i64 n_items, void* context, Call call);
 
   int n_threads_;
+  bool simulated_;
+  Simulation simulation_ = {};
   pid_t owner_ = 0;
   std::unique_ptr<Workers> workers_;
 };
