@@ -1,6 +1,7 @@
 #include "cpu/binning/survey.h"
 
 #include <stdexcept>
+#include <utility>
 
 namespace gbdist {
 namespace {
@@ -115,11 +116,14 @@ std::vector<ColumnSurvey> survey_view(ThreadPool& pool, const View& matrix, i64 
       survey_rows(matrix, row, smaller(end, row + kTileRows), limit, by_thread[thread].data());
     }
   });
-  pool.for_ranges(matrix.n_columns, 256, [&](i64 begin, i64 end, int) {
+  const i64 grain = matrix.n_columns / (8 * pool.size()) + 1;
+  pool.for_ranges(matrix.n_columns, grain, [&](i64 begin, i64 end, int) {
     for (i64 column = begin; column < end; ++column) {
       ColumnSurvey& all = by_thread[0][column];
       for (int thread = 1; thread < pool.size(); ++thread) {
-        if (!by_thread[thread].empty()) all.merge(by_thread[thread][column], limit);
+        if (by_thread[thread].empty()) continue;
+        // Taking it frees its memory here, and not on one thread at the end.
+        all.merge(std::exchange(by_thread[thread][column], {}), limit);
       }
       if (View::kSparse && all.stored < matrix.n_rows) all.add(0.0, limit);
     }

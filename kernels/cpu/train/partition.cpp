@@ -20,15 +20,22 @@ constexpr i64 kStripeRows = 32768;
 constexpr i64 kRowsWorthAThread = 4096;
 constexpr u32 kTileRows = 1024;
 
-// Appends each row to `left` or `right`, and returns how many went left. `sides` has a bit for each
-// row. `left` may trail `rows`.
-u32 deal(const u32* rows, const u8* sides, u32 size, u32* left, u32* right) {
+// Which values of a row's key, a byte, send it left. By default only 0 does.
+struct LeftKeys {
+  u8 shift = 0, last = 0;
+
+  bool has(u8 key) const { return static_cast<u8>(key + shift) <= last; }
+};
+
+// Appends each row to `left` or `right`, and returns how many went left. `left` may trail `rows`.
+u32 deal(const u32* rows, const u8* keys, LeftKeys rule, u32 size, u32* left, u32* right) {
   u32 n_left = 0;
   for (u32 i = 0; i < size; ++i) {
     const u32 row = rows[i];
+    const bool is_left = rule.has(keys[i]);
     left[n_left] = row;
     right[i - n_left] = row;
-    n_left += sides[i / 8] >> i % 8 & 1;
+    n_left += is_left;
   }
   return n_left;
 }
@@ -45,11 +52,15 @@ constexpr auto kSetBits = [] {
   return places;
 }();
 
-GBDIST_AVX2 u32 deal_avx2(const u32* rows, const u8* sides, u32 size, u32* left, u32* right) {
+GBDIST_AVX2 u32 deal_avx2(const u32* rows, const u8* keys, LeftKeys rule, u32 size, u32* left,
+                          u32* right) {
   const u32* const first_left = left;
-  for (; size >= 8; size -= 8, rows += 8) {
+  const __m128i shift = _mm_set1_epi8(rule.shift), last = _mm_set1_epi8(rule.last);
+  for (; size >= 8; size -= 8, rows += 8, keys += 8) {
     const __m256i batch = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows));
-    const u8 bits = *sides++;
+    const __m128i shifted =
+        _mm_add_epi8(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(keys)), shift);
+    const u8 bits = _mm_movemask_epi8(_mm_cmpeq_epi8(_mm_max_epu8(shifted, last), last));
     for (const auto& [to, chosen] : {std::pair(left, bits), std::pair(right, u8(~bits))}) {
       const __m256i places = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetBits[chosen]));
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
@@ -58,32 +69,26 @@ GBDIST_AVX2 u32 deal_avx2(const u32* rows, const u8* sides, u32 size, u32* left,
     left += __builtin_popcount(bits);
     right += 8 - __builtin_popcount(bits);
   }
-  return left - first_left + deal(rows, sides, size, left, right);
+  return left - first_left + deal(rows, keys, rule, size, left, right);
 }
 #endif
 
-// A stable partition, which returns the size of the left part. Looking up a tile's sides before
+// A stable partition, which returns the size of the left part. Looking up a tile's keys before
 // moving its rows keeps the slow loads independent of each other.
-template <typename GoesLeft>
-u32 divide_rows(u32* rows, u32 size, u32* right_rows, GoesLeft goes_left) {
+template <typename KeyOf>
+u32 divide_rows(u32* rows, u32 size, u32* right_rows, KeyOf key_of, LeftKeys rule = {}) {
   auto* dealer = deal;
 #if defined(__x86_64__)
   if (instruction_set() >= InstructionSet::kAvx2) dealer = deal_avx2;
 #endif
-  const auto sides_of = [=](const u32* from, i32 count) {
-    u32 bits = 0;
-#pragma GCC unroll 8
-    for (i32 i = count - 1; i >= 0; --i) bits += bits + goes_left(from[i]);
-    return bits;
-  };
   u32 n_left = 0;
-  u8 sides[kTileRows / 8 + 1];
+  u8 keys[kTileRows];
   for (u32 done = 0; done < size; done += kTileRows) {
-    const u32 tile = smaller(kTileRows, size - done);
+    const i64 tile = smaller(kTileRows, size - done);
     const u32* from = rows + done;
-    for (i64 i = 0; i < tile / 8; ++i) sides[i] = sides_of(from + 8 * i, 8);
-    sides[tile / 8] = sides_of(from + tile / 8 * 8, tile % 8);
-    n_left += dealer(from, sides, tile, rows + n_left, right_rows + done - n_left);
+#pragma GCC unroll 8
+    for (i64 i = 0; i < tile; ++i) keys[i] = key_of(from[i]);
+    n_left += dealer(from, keys, rule, tile, rows + n_left, right_rows + done - n_left);
   }
   std::memcpy(rows + n_left, right_rows, (size - n_left) * sizeof(u32));
   return n_left;
@@ -141,31 +146,43 @@ i64 RowPartitioner::count(i32 node, i32 first_section, i32 end_section) const {
 void RowPartitioner::reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs) {
   const bool sampling = draws.row_threshold < 1ull << 32;
   n_sections_ = sampling ? 2 * n_stripes_ : n_stripes_;
-  spans_.resize(n_sections_);
+  spans_.resize(larger<std::size_t>(spans_.size(), n_sections_));
   pool.for_each(n_stripes_, [&](i64 stripe, int thread) {
     const u32 begin = smaller(stripe * stripe_rows_, matrix_.n_rows);
     const u32 end = smaller(begin + stripe_rows_, matrix_.n_rows);
     std::iota(&rows_[begin], &rows_[end], begin);
     span(0, stripe) = {begin, end};
     if (!sampling) return;
-    const auto is_sampled = [&](u32 row) {
-      return row_is_sampled(draws, global_row(runs, n_runs, row));
+    const auto is_left_out = [&](u32 row) {
+      return !row_is_sampled(draws, global_row(runs, n_runs, row));
     };
     u32* unsampled = workspaces_[thread].right_rows.reserve(stripe_rows_);
-    const u32 middle = begin + divide_rows(&rows_[begin], end - begin, unsampled, is_sampled);
+    const u32 middle = begin + divide_rows(&rows_[begin], end - begin, unsampled, is_left_out);
     span(0, stripe).end = middle;
     span(0, n_stripes_ + stripe) = {middle, end};
   });
 }
 
-u32 RowPartitioner::divide_dense(const RowRange& part, i32 column, const u8* sides,
+// Whether a row's bin can be its key, so that no table of sides is needed.
+bool RowPartitioner::is_compared(i32 column) const {
+  return !matrix_.sparse && !matrix_.wide_bins && !matrix_.columns[column].categorical;
+}
+
+u32 RowPartitioner::divide_dense(const RowRange& part, const Split& split, const u8* sides,
                                  Workspace& workspace) {
-  const auto [cells, stride] = matrix_.dense_column(column);
-  const auto divide_by = [&](auto goes_left) {
+  const auto [cells, stride] = matrix_.dense_column(split.column);
+  const auto divide_by = [&](auto key_of, LeftKeys rule = {}) {
     return divide_rows(&rows_[part.begin], part.end - part.begin, workspace.right_rows.data(),
-                       goes_left);
+                       key_of, rule);
   };
-  if (stride == 1) return divide_by([=, at = cells](u32 row) { return sides[at[row]]; });
+  if (is_compared(split.column)) {
+    // The shift wraps the NaN bin, which is the last, around to 0.
+    const Column& column = matrix_.columns[split.column];
+    const u8 shift = split.missing_left && column.has_missing ? -column.n_bins : 0;
+    const LeftKeys rule = {shift, static_cast<u8>(split.bin + shift)};
+    if (stride == 1) return divide_by([at = cells](u32 row) { return at[row]; }, rule);
+    return divide_by([at = cells, step = stride](u32 row) { return at[row * step]; }, rule);
+  }
   if (!matrix_.wide_bins) {
     return divide_by([=, at = cells, step = stride](u32 row) { return sides[at[row * step]]; });
   }
@@ -204,7 +221,7 @@ u32 RowPartitioner::divide_sparse(const RowRange& part, i32 column, const u8* si
 
 void RowPartitioner::divide(ThreadPool& pool, const std::vector<TreeNode>& nodes,
                             const std::vector<i32>& opened) {
-  spans_.resize(nodes.size() * n_sections_);
+  spans_.resize(larger(spans_.size(), nodes.size() * n_sections_));
   sides_.clear();
   side_starts_.clear();
   i64 n_rows = 0;
@@ -212,10 +229,11 @@ void RowPartitioner::divide(ThreadPool& pool, const std::vector<TreeNode>& nodes
     const Split& split = nodes[index].split;
     const Column& column = matrix_.columns[split.column];
     side_starts_.push_back(sides_.size());
+    if (n_rows < 2 * kRowsWorthAThread) n_rows += all_rows(index);
+    if (is_compared(split.column)) continue;
     sides_.resize(sides_.size() + column.n_bins + 1);
     u8* sides = &sides_[side_starts_.back()];
-    for (i32 bin = 0; bin <= column.n_bins; ++bin) sides[bin] = goes_left(split, column, bin);
-    n_rows += all_rows(index);
+    for (i32 bin = 0; bin <= column.n_bins; ++bin) sides[bin] = !goes_left(split, column, bin);
   }
 
   const i64 n_opened = opened.size();
@@ -228,13 +246,13 @@ void RowPartitioner::divide(ThreadPool& pool, const std::vector<TreeNode>& nodes
       const i64 stripe = item % n_stripes_, group = item / n_stripes_;
       for (i64 i = group * n_opened / n_groups; i < (group + 1) * n_opened / n_groups; ++i) {
         const TreeNode& node = nodes[opened[i]];
-        const u8* sides = &sides_[side_starts_[i]];
+        const u8* sides = sides_.data() + side_starts_[i];
         for (i32 s = stripe; s < n_sections_; s += n_stripes_) {
           const RowRange part = span(opened[i], s);
           u32 middle = part.begin;
           if (part.begin < part.end) {
             middle += matrix_.sparse ? divide_sparse(part, node.split.column, sides, workspace)
-                                     : divide_dense(part, node.split.column, sides, workspace);
+                                     : divide_dense(part, node.split, sides, workspace);
           }
           span(node.left, s) = {part.begin, middle};
           span(node.left + 1, s) = {middle, part.end};

@@ -69,7 +69,8 @@ class RowPartitioner {
   }
   RowRange& span(i32 node, i32 section) { return spans_[i64{node} * n_sections_ + section]; }
   i64 count(i32 node, i32 first_section, i32 end_section) const;
-  u32 divide_dense(const RowRange& part, i32 column, const u8* sides, Workspace& workspace);
+  bool is_compared(i32 column) const;
+  u32 divide_dense(const RowRange& part, const Split& split, const u8* sides, Workspace& workspace);
   u32 divide_sparse(const RowRange& part, i32 column, const u8* sides, Workspace& workspace);
 
   const BinnedMatrix& matrix_;
@@ -78,7 +79,7 @@ class RowPartitioner {
   i32 n_sections_ = 0;  // The sampled section of every stripe, then the others if there are any.
   Buffer<u32> rows_;
   std::vector<RowRange> spans_;  // [node][section]
-  std::vector<u8> sides_;        // For each opened node, whether each bin of its column goes left.
+  std::vector<u8> sides_;        // For opened nodes, whether each bin of the column goes right.
   std::vector<i64> side_starts_;
   std::vector<Workspace> workspaces_;
 };

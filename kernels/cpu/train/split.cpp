@@ -223,15 +223,24 @@ void SplitFinder::start(const BinnedMatrix& matrix, const Tree& tree, i32 lanes)
   matrix_ = &matrix;
   tree_ = &tree;
   lanes_ = lanes;
-  Split none = {};
-  none.column = -1;
-  best_.assign(2 * tree.tasks.size(), none);
+  if (best_.size() < 2 * tree.tasks.size()) best_.resize(2 * tree.tasks.size(), kNoSplit);
+  for (const i64 task : searched_) best_[2 * task] = best_[2 * task + 1] = kNoSplit;
+  searched_.clear();
+}
+
+void SplitFinder::improve(Split* splits) const {
+  for (const i64 task : searched_) {
+    for (const i64 i : {2 * task, 2 * task + 1}) {
+      if (is_better(best_[i], splits[i])) splits[i] = best_[i];
+    }
+  }
 }
 
 void SplitFinder::search(i64 task_index, const i32* columns, i32 n_columns, i32 first_listed,
                          i64* bins, i64 origin) {
   const Tree& tree = *tree_;
   const Task& task = tree.tasks[task_index];
+  if (searched_.empty() || searched_.back() != task_index) searched_.push_back(task_index);
   const i64 unkept_size = divide_up(matrix_->longest * lanes_, 8) * 8;
   i64* unkept = unkept_.reserve(2 * unkept_size);
   double* bounds = bounds_.reserve(matrix_->longest);

@@ -15,6 +15,12 @@
 
 namespace gbdist {
 
+constexpr Split kNoSplit = [] {
+  Split none = {};
+  none.column = -1;
+  return none;
+}();
+
 // One thread's search.
 class alignas(64) SplitFinder {
  public:
@@ -25,14 +31,15 @@ class alignas(64) SplitFinder {
   // bins + (offset(c) - origin) * lanes; a sparse column's zero bin is filled in here.
   void search(i64 task, const i32* columns, i32 n_columns, i32 first_listed, i64* bins, i64 origin);
 
-  // Two for each task.
-  const std::vector<Split>& best() const { return best_; }
+  // Replaces those of `splits`, two for each task, for which this thread found a better one.
+  void improve(Split* splits) const;
 
  private:
   const BinnedMatrix* matrix_;
   const Tree* tree_;
   i32 lanes_;
   std::vector<Split> best_;
+  std::vector<i64> searched_;  // Tasks. A step's serial work then does not grow with the threads.
   Buffer<i64> unkept_;
   Buffer<double> bounds_;
 };

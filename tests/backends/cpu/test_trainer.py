@@ -53,11 +53,17 @@ def strained_derivatives(kind, setup):
     x = np.nan_to_num(setup.matrix).T
     sign, ones = np.where(x[0] > 0, 1.0, -1.0), np.ones(len(x[0]))
     rare = np.arange(len(ones)) % 4000 == 0
+    uneven = np.random.default_rng(0).uniform(0.5, 1, len(ones))
+    # The packing is chosen from 16 rows in every 512.
+    unseen = np.arange(len(ones)) % 512 >= 16
     return np.array(
         {
             "largest": (sign, ones),
             "gradients alone": (sign, np.where(rare, 1.0, 1e-7)),
             "hessians alone": (np.where(rare, sign, 1e-6 * sign), ones),
+            "bins that carry": (sign * uneven, uneven),
+            "rows unlike the sample": (sign, np.where(unseen & (x[1] > 0), uneven**20, 1.0)),
+            "hessians above the sample's": (sign / 4096, np.where(unseen, uneven, uneven / 512)),
             "a stretch of gradients": (
                 np.where(np.arange(len(ones)) % 2048 < 140, sign, 1e-3),
                 np.where(rare, 1.0, 0.05),
@@ -68,7 +74,16 @@ def strained_derivatives(kind, setup):
 
 @pytest.mark.parametrize("max_bin", [2, 12, 16, 17, 256])
 @pytest.mark.parametrize(
-    "kind", ["largest", "gradients alone", "hessians alone", "a stretch of gradients"]
+    "kind",
+    [
+        "largest",
+        "gradients alone",
+        "hessians alone",
+        "a stretch of gradients",
+        "bins that carry",
+        "rows unlike the sample",
+        "hessians above the sample's",
+    ],
 )
 def test_packed_sums_are_exact(kind, max_bin):
     setup = replace(problem(8192, 11, max_bin=max_bin, max_depth=3), loss=SUPPLIED)
@@ -78,6 +93,20 @@ def test_packed_sums_are_exact(kind, max_bin):
 @pytest.mark.parametrize("weights", [[0.001, 0.5], [1, 100], [1, 2**20]])
 def test_packed_sums_are_exact_with_weights(weights):
     check(problem(5000, 9, max_bin=256, weights=weights, max_depth=3))
+
+
+def test_large_sums_of_gradients_in_a_node_whose_own_sums_are_small():
+    setup = replace(problem(4000, weights=[2**20], max_depth=2), loss=SUPPLIED)
+    order = np.argsort(np.nan_to_num(setup.matrix[:, 0]), kind="stable")
+    gradients, hessians = np.empty(4000), np.full(4000, 1e-3)
+    gradients[order], hessians[0] = np.repeat([-1.0, 1.0], 2000), 1
+    check(setup, derivatives=np.array([gradients, hessians]), trees=1)
+
+
+def test_many_more_threads_than_cores():
+    setup = problem(40_000, 9, max_bin=64, max_depth=5)
+    with closing(open_backend(None, 1)) as one, closing(open_backend(None, 48)) as many:
+        assert_same_trees(grow(many, setup)[0], grow(one, setup)[0])
 
 
 @pytest.mark.parametrize("n_columns", [8, 17, 32, 33, 70])

@@ -89,7 +89,14 @@ class PackedBins {
         packed_(packed) {}
 
   void start_chunk(const RowValues& from, const u32* rows, i32 size, u64* words) const {
-    vectorised([&] { pack_values(packing_, from, rows, size, words); });
+    bool all_packed = true;
+    vectorised([&] {
+      pack_values(packing_, from, rows, size, words);
+      u64 unpacked = 0;
+      for (i64 i = 0, end = size; i < end; ++i) unpacked += words[i] == 0;
+      all_packed = unpacked == 0;
+    });
+    if (all_packed) return;
     for (u64* word = words; (word = std::find(word, words + size, 0)) < words + size; ++word) {
       add_in_full(from, rows[word - words]);
     }

@@ -11,7 +11,7 @@ namespace {
 constexpr i64 kCostOfABin = 3;  // Clearing, subtracting and scanning it.
 constexpr i64 kLeastGrain = 1 << 15;
 constexpr i64 kItemsPerThread = 8;
-constexpr i64 kSliceBins = 2048;      // How many bins one thread merges and searches at a time.
+constexpr i64 kSliceBins = 2048;      // The fewest bins that are worth a thread's search.
 constexpr i64 kWindowRows = 1 << 20;  // 32 MB of a block.
 constexpr i32 kLocks = 64;
 
@@ -171,15 +171,25 @@ void TreeStep::sum_window(i32 block, i32 first_stripe, i32 end_stripe) {
 
 // Adds up the parts of each partial histogram and, with no other ranks, searches the sum.
 void TreeStep::merge_partials() {
-  if (partials_.empty()) return;
-  const i64 slices =
-      smaller(divide_up(listed_bins_ / blocks_.size(), kSliceBins), kItemsPerThread * pool_.size());
-  pool_.for_each(partials_.size() * slices, [&](i64 item, int thread) {
-    const PartialHistogram& partial = partials_[item / slices];
+  // A histogram in many parts is cut into narrow slices, or most threads would have nothing to do.
+  const auto weight = [&](const PartialHistogram& partial) {
+    return listed_bins_ / static_cast<i64>(blocks_.size()) * (partial.n_parts + kCostOfABin);
+  };
+  i64 total = 0;
+  for (const PartialHistogram& partial : partials_) total += weight(partial);
+  const i64 grain = larger(total / (kItemsPerThread * pool_.size()), kSliceBins * kCostOfABin);
+  slices_.clear();
+  for (const PartialHistogram& partial : partials_) {
+    const i64 n_columns = blocks_[partial.block].n_columns;
+    const i64 count = clamp(weight(partial) / grain, 1ll, n_columns);
+    for (i64 i = 0; i < count && (alone() || partial.n_parts > 1); ++i) {
+      slices_.push_back({&partial, i32(i * n_columns / count), i32((i + 1) * n_columns / count)});
+    }
+  }
+  pool_.for_each(slices_.size(), [&](i64 item, int thread) {
+    const PartialHistogram& partial = *slices_[item].partial;
     const BlockColumns& used = blocks_[partial.block];
-    const i32 first = item % slices * used.n_columns / slices;
-    const i32 end = (item % slices + 1) * used.n_columns / slices;
-    if (first == end) return;
+    const i32 first = slices_[item].first, end = slices_[item].end;
     i64* bins = &partial_bins_[partial.bins_at];
     const i64 low = (matrix_.offset(used.columns[first]) - origin(partial.block)) * values_.lanes;
     const i64 high =
@@ -227,13 +237,8 @@ void TreeStep::search_owned() {
 }
 
 void TreeStep::best_splits(Split* splits) const {
-  std::copy(threads_[0].finder.best().begin(), threads_[0].finder.best().end(), splits);
-  for (const ThreadState& state : threads_) {
-    const std::vector<Split>& found = state.finder.best();
-    for (std::size_t i = 0; i < found.size(); ++i) {
-      if (is_better(found[i], splits[i])) splits[i] = found[i];
-    }
-  }
+  std::fill_n(splits, 2 * tree_.tasks.size(), kNoSplit);
+  for (const ThreadState& state : threads_) state.finder.improve(splits);
 }
 
 }  // namespace gbdist

@@ -51,6 +51,12 @@ class TreeStep {
     i64 bins_at;
   };
 
+  // Some of the listed columns of a partial histogram's block.
+  struct MergeSlice {
+    const PartialHistogram* partial;
+    i32 first, end;
+  };
+
   struct ThreadState {
     SplitFinder finder;
     HistogramBuilder builder;
@@ -84,6 +90,7 @@ class TreeStep {
   double cells_per_row_;
 
   std::vector<WorkItem> items_;
+  std::vector<MergeSlice> slices_;
   std::vector<PartialHistogram> partials_;
   i64 partial_bins_used_;
   Buffer<i64> partial_bins_;
