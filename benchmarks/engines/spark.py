@@ -50,6 +50,7 @@ def _fit(library: str, frame: Any, options: argparse.Namespace) -> Any:
     names = ["n_estimators", "learning_rate", "max_depth", "reg_lambda", "max_bin"]
     names += ["min_child_weight", "tree_method"]
     settings = {name: model.get_params()[name] for name in names}
+    settings |= {"disable_default_eval_metric": True, "verbose": False}  # Or it scores each round.
     # Its threads are spark.task.cpus.
     estimator = SparkXGBClassifier(label_col="y", num_workers=options.workers, **settings)
     booster = estimator.fit(frame.select(functions.array(COLUMNS).alias("features"), "y"))
