@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=libraries.TREES)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1, help="for each worker")
-    parser.add_argument("--repeats", type=int, help="by default 3, but 1 on Spark")
+    parser.add_argument("--repeats", type=int, help="by default 3, but 1 on Spark and Ray")
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--out", type=Path, default=report.RESULTS)
     options = parser.parse_args()

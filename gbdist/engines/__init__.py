@@ -1,4 +1,4 @@
-"""Runs a worker for each rank of a fit: here, on threads, in processes or on Dask."""
+"""Runs a worker for each rank of a fit: here, on threads, in processes, or on a cluster."""
 
 from gbdist.engines.cores import thread_count
 from gbdist.engines.dispatch import fit, map_rows
