@@ -32,7 +32,8 @@ class Dataset:
     features : list of str, optional
         By default all other columns. To validate or predict, the default is those of the fit.
     cache_dir : str or path-like, optional
-        A folder on a local disk, for what a fit would otherwise hold in memory.
+        A folder on a local disk, for what a fit would otherwise hold in memory. Later fits
+        find their bins there.
     per_rank : bool, optional
         Only with ``comm=``: whether the source is this rank's own part, or else the whole data
         set, which the ranks divide. By default files are the whole, and all else is a part.

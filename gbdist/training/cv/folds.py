@@ -60,7 +60,7 @@ def _gather(pieces: Sequence[Any], rows: Integers, is_coded: bool, group: Group)
     """A column of all ranks' rows in their order. Levels become codes that sort as they do."""
     if is_coded:
         columns: Sequence[CategoricalColumn] = pieces
-        codes = {level: code for code, level in enumerate(*pool_levels(group, [columns]))}
+        codes = {level: code for code, level in enumerate(pool_levels(group, [columns])[0])}
         pieces = [column.recode(codes, np.float64) for column in columns]
     values = np.empty(len(rows))
     values[rows] = group.concatenate(np.concatenate([np.empty(0), *pieces]))
