@@ -32,7 +32,7 @@ def roles_to_predict(
     schema = estimator.model_.schema
     roles = roles.preferring(_fitted_columns(set(columns), vectors, schema.names), columns)
     # The rows to predict need not have the label that the `Dataset` names.
-    present = {
+    present: dict[str, Any] = {
         role: name if (name := getattr(roles, role)) in columns else None
         for role in ("label", "weight", "qid")
     }

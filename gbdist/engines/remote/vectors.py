@@ -38,7 +38,8 @@ def to_features(batch: pa.RecordBatch | pa.Table) -> pa.Table | np.ndarray | csr
     """A lone vector is a matrix without names. Beside other columns, v gives v_0, v_1 and so on."""
     if batch.num_columns == 1 and holds_rows(batch.schema.types[0]):
         return to_matrix(batch[0], batch.schema.names[0])
-    names, columns = [], []
+    names: list[str] = []
+    columns: list[Any] = []
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if holds_rows(column.type):
             entries = to_dense(column, name).T

@@ -83,7 +83,8 @@ class SparkEngine:
         self._ended: set[int] = set()  # Those that have left their last messages with Spark.
         self._relayed: set[int] = set()
         driver = self._listen(spec.token)
-        self._results = self._context.accumulator((), AddingAccumulatorParam(()))
+        joining = AddingAccumulatorParam[Any](())
+        self._results = self._context.accumulator((), joining)
         self._attempt.callback(setattr, self._results, "value", ())  # PySpark keeps it for ever.
         task = RankTask(
             spec, self._fit, self._datasets, restart_from, driver, slots.is_local, self._results
@@ -121,12 +122,14 @@ class SparkEngine:
             self._job.end(_EXIT_SECONDS if error is None else 0)
 
     def close(self) -> None:
-        def remove() -> None:
+        def remove(rows: RDD) -> None:
             with suppress(Exception):  # The session may have stopped.
-                internals.remove_last_shuffle(self._rows)
+                internals.remove_last_shuffle(rows)
 
         if self._rows is not None:  # On a thread, so that Ctrl-C need not wait for the JVM.
-            threading.Thread(target=remove, name="gbdist-shuffle-cleaner", daemon=True).start()
+            threading.Thread(
+                target=remove, args=[self._rows], name="gbdist-cleaner", daemon=True
+            ).start()
 
     def _listen(self, token: str) -> tuple[str, int]:
         """Where Spark's driver listens, unless our variables say else."""

@@ -84,7 +84,8 @@ class DriverLinks:
 
     def close(self) -> None:
         self._acceptor.close()
-        for each in (self._selector, self._listener, *self._sockets.values()):
+        self._selector.close()
+        for each in (self._listener, *self._sockets.values()):
             each.close()
 
     def _admit(self, rank: int, sock: socket.socket) -> None:

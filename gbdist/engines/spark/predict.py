@@ -43,7 +43,7 @@ def map_rows(function: Callable[..., Any], data: Dataset) -> DataFrame:
             part = columns.part(pa.RecordBatch.from_struct_array(rows))
             yield _to_arrow(predict_part(own, part)).cast(kind)
 
-    udf = functions.arrow_udf(gbdist_predict, from_arrow_type(kind))
+    udf = functions.arrow_udf(gbdist_predict, from_arrow_type(kind))  # type: ignore[call-overload]
     return frame.withColumn(RESULT, udf(functions.expr(f"struct({','.join(columns.expressions)})")))
 
 
