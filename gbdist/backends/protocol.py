@@ -120,11 +120,15 @@ class Queries:
 class TrainingRows:
     """What a trainer knows of each binned row."""
 
-    labels: Floats
+    labels: Floats  # (rows,), or (columns, rows) for several targets or the bounds of a time.
     weights: Floats | None  # Already times 2 ** rules["weight_exponent"].
     scores: Floats  # (outputs, rows), or (outputs, 1) for all rows alike. The trainer's to keep.
     runs: np.ndarray  # RUN records, which give the rows' global positions.
     total_rows: int  # Over all ranks.
+
+    @property
+    def n_rows(self) -> int:
+        return self.labels.shape[-1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,6 +41,9 @@ class LossKind(IntEnum):
     LOGISTIC = 6
     SOFTMAX = 7
     SUPPLIED = 8
+    EXPECTILE = 9
+    SCALED_LOGISTIC = 10
+    AFT = 11
 
 
 class MetricKind(IntEnum):
@@ -51,9 +54,14 @@ class MetricKind(IntEnum):
     DEVIANCE = 4
     LOG_LOSS = 5
     ERROR = 6
+    PERCENTAGE = 7
+    CROSS_ENTROPY = 8
+    EXPECTILE = 9
+    AFT = 10
 
 
 LINKS = {"identity": 0, "exp": 1, "sigmoid": 2, "softmax": 3, "sorted": 4}
+NOISES = {"normal": 0, "logistic": 1, "extreme": 2}
 
 
 def record(dtype: np.dtype, **values: Any) -> np.ndarray:

@@ -16,13 +16,16 @@ class ResultForm:
     link: Link = "identity"
     with_complement: bool = False  # For two classes: a column of 1 - p, and then one of p.
     classes: np.ndarray | None = None  # If given, a row's result is the one with the best score.
+    n_labels: int = 1  # With several, each output chooses between the two classes by itself.
 
     def shape(self, n_rows: int, n_outputs: int) -> tuple[int, ...]:
-        width = 1 if self.classes is not None else n_outputs + self.with_complement
+        width = self.n_labels if self.classes is not None else n_outputs + self.with_complement
         return (n_rows,) if width == 1 else (n_rows, width)
 
     def of(self, scores: Floats) -> np.ndarray:
         """The results of (outputs, rows) raw scores."""
+        if self.classes is not None and self.n_labels > 1:
+            return self.classes[np.ascontiguousarray(scores.T > 0).view(np.int8)]
         if self.classes is not None:
             codes = (scores[0] > 0).view(np.int8) if len(scores) == 1 else scores.argmax(axis=0)
             return self.classes[codes]

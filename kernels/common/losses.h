@@ -5,7 +5,7 @@
 
 namespace gbdist {
 
-// For every kind but kSoftmax and kSupplied. `quantile` is that of the output at hand.
+// For every kind but kSoftmax, kAft and kSupplied. `quantile` is that of the output at hand.
 GBDIST_INLINE Derivatives derivatives(i32 kind, double parameter, double quantile, double label,
                                       double score) {
   switch (kind) {
@@ -29,6 +29,14 @@ GBDIST_INLINE Derivatives derivatives(i32 kind, double parameter, double quantil
     case kLogistic: {
       const double probability = sigmoid(score);
       return {probability - label, probability * (1.0 - probability)};
+    }
+    case kScaledLogistic: {
+      const double probability = sigmoid(score), factor = label > 0.0 ? parameter : 1.0;
+      return {factor * (probability - label), factor * (probability * (1.0 - probability))};
+    }
+    case kExpectile: {  // Doubled, so that the expectile 0.5 is the squared error.
+      const double factor = 2.0 * (label > score ? parameter : 1.0 - parameter);
+      return {factor * (score - label), factor};
     }
     default:
       return {score - label, 1.0};

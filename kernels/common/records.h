@@ -130,13 +130,21 @@ enum LossKind : i32 {
   kTweedie,
   kLogistic,
   kSoftmax,
-  kSupplied,  // The derivatives come in arrays: LambdaRank and callables.
+  kSupplied,  // The derivatives come in arrays: LambdaRank, Cox and callables.
+  kExpectile,
+  kScaledLogistic,  // Rows whose label is 1 count `parameter` times.
+  kAft,             // The labels are [bound][row]: the lower ones, then the upper.
 };
 
+enum Noise : i32 { kNormalNoise, kLogisticNoise, kExtremeNoise };
+
 struct Loss {
-  double parameter;  // Huber's delta, Tweedie's power, or the factor on softmax's hessian.
+  // Huber's delta, Tweedie's power, the expectile, AFT's scale, or the factor on softmax's hessian.
+  double parameter;
   i32 kind;
   i32 n_outputs;
+  i32 own_labels;  // 1 if the labels are [output][row], and 0 if all outputs share them.
+  i32 noise;       // Of kAft.
 };
 
 enum Link : i32 { kIdentityLink, kExpLink, kSigmoidLink, kSoftmaxLink, kSortedLink };
@@ -149,13 +157,19 @@ enum MetricKind : i32 {
   kDevianceMetric,
   kLogLossMetric,
   kErrorMetric,
+  kPercentageMetric,
+  kCrossEntropyMetric,
+  kExpectileMetric,
+  kAftMetric,
 };
 
 struct Metric {
-  double parameter;  // Huber's delta or the deviance's power.
+  double parameter;  // Huber's delta, the deviance's power, the expectile or AFT's scale.
   i32 kind;
   i32 link;
   i32 n_outputs;
+  i32 own_labels;  // These two are as in Loss.
+  i32 noise;
   i32 padding;
 };
 

@@ -44,6 +44,7 @@ ENUMS = {
     "LossKind": {f"k{camel_case(kind.name)}": kind.value for kind in records.LossKind},
     "MetricKind": {f"k{camel_case(kind.name)}Metric": kind.value for kind in records.MetricKind},
     "Link": {f"k{camel_case(name)}Link": value for name, value in records.LINKS.items()},
+    "Noise": {f"k{camel_case(name)}Noise": value for name, value in records.NOISES.items()},
     "ValueType": {f"k{camel_case(dtype.name)}": at for at, dtype in enumerate(matrix._TYPES)},
     "Fold": {f"k{camel_case(name)}": at for at, name in enumerate(FOLDS)},
 }

@@ -14,7 +14,7 @@ _LOG2_E = float.fromhex("0x1.71547652b82fep0")
 _WORD = 2**64 - 1
 
 
-def _horner(coefficients, x):
+def horner(coefficients, x):
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -25,7 +25,7 @@ def exp(x):
     x = np.clip(x, -708.0, 709.0)
     k = np.rint(x * _LOG2_E)
     rest = (x - k * _LN2_HIGH) - k * _LN2_LOW
-    series = _horner([1 / math.factorial(n) for n in range(14)], rest)
+    series = horner([1 / math.factorial(n) for n in range(14)], rest)
     return np.ldexp(series, k.astype(np.int32))
 
 
@@ -34,7 +34,7 @@ def log(x):
     small = 2 * mantissa <= math.sqrt(2)
     mantissa, k = np.where(small, 2 * mantissa, mantissa), k - small
     s = (mantissa - 1) / (mantissa + 1)
-    series = _horner([1 / n for n in range(1, 22, 2)], s * s)
+    series = horner([1 / n for n in range(1, 22, 2)], s * s)
     return k * _LN2_HIGH + (2 * s * series + k * _LN2_LOW)
 
 

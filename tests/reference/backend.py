@@ -59,10 +59,10 @@ class ReferenceTrainer:
     """Each step searches the nodes that the last one made, and then opens the best of all."""
 
     def __init__(self, data, rows, loss, spec):
-        assert rows.total_rows == len(rows.labels), "the oracle is a group of one"
+        assert rows.total_rows == rows.n_rows, "the oracle is a group of one"
         self.spec, self.rules = spec, _fields(spec.rules)
         self.loss_spec, self.loss = loss, _fields(loss.record)
-        self.bins, self.labels, self.n_rows = data.storage, rows.labels, len(rows.labels)
+        self.bins, self.labels, self.n_rows = data.storage, rows.labels, rows.n_rows
         self.raw = np.broadcast_to(rows.scores, (len(rows.scores), self.n_rows)).copy()
         self.supplied = np.zeros((2, *self.raw.shape))
         self.weights = np.ones(self.n_rows) if rows.weights is None else rows.weights
@@ -164,9 +164,10 @@ class ReferenceTrainer:
         return grown
 
     def _residuals(self):
+        labels = np.broadcast_to(self.labels, self.raw.shape)[self.output]
         for leaf, rows in self.tree.leaves():
             rows = rows[self.sampled[rows]]
-            yield leaf, self.labels[rows] - self.raw[self.output, rows], self.weights[rows]
+            yield leaf, labels[rows] - self.raw[self.output, rows], self.weights[rows]
 
     def count_residuals(self, prefixes, known, width):
         counts = np.zeros((len(prefixes), 2**width), np.int64)
@@ -212,7 +213,7 @@ class ReferenceEvaluator:
     def __init__(self, matrix, labels, weights, scores):
         self.X, self.labels = _dense(matrix), labels
         self.weights = 1.0 if weights is None else weights
-        self.raw = np.broadcast_to(scores, (len(scores), len(labels))).copy()
+        self.raw = np.broadcast_to(scores, (len(scores), labels.shape[-1])).copy()
 
     def add_trees(self, forest):
         _add_trees(forest, self.X, self.raw)

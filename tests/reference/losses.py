@@ -3,6 +3,7 @@
 import numpy as np
 
 from gbdist.backends.records import LINKS, RANKED_DEPTH, LossKind, MetricKind
+from tests.reference import survival
 from tests.reference.arithmetic import exp, log, sigmoid, softmax
 
 
@@ -26,6 +27,14 @@ def derivatives(loss, quantiles, y, scores):
         case LossKind.LOGISTIC:
             p = sigmoid(scores)
             return p - y, p * (1 - p)
+        case LossKind.SCALED_LOGISTIC:
+            p, factor = sigmoid(scores), np.where(y > 0, parameter, 1)
+            return factor * (p - y), factor * (p * (1 - p))
+        case LossKind.EXPECTILE:
+            factor = 2 * np.where(y > scores, parameter, 1 - parameter)
+            return factor * (scores - y), factor
+        case LossKind.AFT:
+            return survival.aft(loss.noise, parameter, *y, scores[0])[1:, None]
         case LossKind.SOFTMAX:
             p = softmax(scores)
             return p - (y == np.arange(len(p))[:, None]), parameter * (p * (1 - p))
@@ -79,6 +88,15 @@ def _log_loss(y, scores):
 
 
 def metric_terms(metric, quantiles, y, scores):
+    if metric.kind == MetricKind.AFT:
+        return survival.aft(metric.noise, metric.parameter, *y, scores[0])[0]
+    if not metric.own_labels:
+        return _label_terms(metric, quantiles, y, scores)
+    pairs = zip(y, scores[:, None], strict=True)
+    return sum(_label_terms(metric, quantiles, *pair) for pair in pairs) / len(y)
+
+
+def _label_terms(metric, quantiles, y, scores):
     link = {LINKS["exp"]: exp, LINKS["sigmoid"]: sigmoid}.get(metric.link, np.asarray)
     prediction, parameter = link(scores[0]), metric.parameter
     error = np.abs(prediction - y)
@@ -88,7 +106,7 @@ def metric_terms(metric, quantiles, y, scores):
         case MetricKind.ABSOLUTE:
             return error
         case MetricKind.PINBALL:
-            return _pinball(quantiles, y, scores)
+            return _pinball(quantiles, y, link(scores))
         case MetricKind.HUBER:
             linear = parameter * (error - 0.5 * parameter)
             return np.where(error <= parameter, 0.5 * error * error, linear)
@@ -96,6 +114,12 @@ def metric_terms(metric, quantiles, y, scores):
             return _deviance(parameter, y, prediction)
         case MetricKind.LOG_LOSS:
             return _log_loss(y, scores)
+        case MetricKind.PERCENTAGE:
+            return error / np.abs(y).clip(2.0**-52)
+        case MetricKind.EXPECTILE:
+            return np.where(y > prediction, parameter, 1 - parameter) * (error * error)
+        case MetricKind.CROSS_ENTROPY:
+            return y * _log_loss(1, scores) + (1 - y) * _log_loss(0, scores)
         case MetricKind.ERROR:
             return 1.0 * (y != (scores[0] > 0 if len(scores) == 1 else scores.argmax(axis=0)))
     raise ValueError(f"No terms for {metric}.")

@@ -20,7 +20,7 @@ class CpuEvaluator:
         self._matrix = matrix
         self._labels = labels
         self._weights = weights
-        self._scores = np.array(np.broadcast_to(scores, (len(scores), len(labels))), order="C")
+        self._scores = np.array(np.broadcast_to(scores, (len(scores), labels.shape[-1])), order="C")
 
     def add_trees(self, forest: Forest) -> None:
         add_scores(self._pool, forest, self._matrix, self._scores)

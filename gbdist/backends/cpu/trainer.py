@@ -77,8 +77,8 @@ class CpuTrainer:
     ) -> None:
         self._pool = pool
         self._scores = np.require(rows.scores, np.float64, ["C", "W"])
-        if self._scores.shape[1] != len(rows.labels):
-            self._scores = np.repeat(self._scores, len(rows.labels), axis=1)
+        if self._scores.shape[1] != rows.n_rows:
+            self._scores = np.repeat(self._scores, rows.n_rows, axis=1)
         self._derivatives: tuple[Floats, Floats] | None = None
         self._peaks = np.zeros((len(self._scores), 2), np.int64)
         if loss.bounds is not None:

@@ -25,7 +25,7 @@ class CudaEvaluator:
         self._matrix = resident(stream, matrix)
         self.labels = stream.to_device(labels)
         self._weights = None if weights is None else stream.to_device(weights)
-        self.raw_scores = stream.to_device(np.broadcast_to(scores, (len(scores), len(labels))))
+        self.raw_scores = stream.to_device(np.broadcast_to(scores, (len(scores), labels.shape[-1])))
         self._uploads = UploadBuffer(stream, _ROUND_BYTES)
 
     def add_trees(self, forest: Forest) -> None:
@@ -34,7 +34,7 @@ class CudaEvaluator:
 
     def sum_metric(self, metric: np.ndarray, quantiles: Floats) -> Integers:
         levels, limbs = self._uploads.upload(quantiles, np.zeros(EXACT_LIMBS, np.int64))
-        n_rows = len(self.labels)
+        n_rows = self.labels.shape[-1]
         rows = (self.labels, self._weights, self.raw_scores, np.int64(n_rows))
         launch_over(self._stream, self._sum_metric, n_rows, metric, levels, *rows, limbs)
         return self._stream.download(limbs)

@@ -17,7 +17,7 @@ class Gradients:
     def __init__(self, stream: Stream, rows: TrainingRows, loss: LossSpec) -> None:
         self._stream = stream
         self._kernels = load_kernels(stream, "gradients", _KERNELS)
-        self._n_rows = len(rows.labels)
+        self._n_rows = rows.n_rows
         shape = (len(rows.scores), self._n_rows)
         self.labels = stream.to_device(rows.labels)
         self.weights = None if rows.weights is None else stream.to_device(rows.weights)

@@ -60,7 +60,7 @@ class CudaTrainer:
         self._stream = stream
         self._queue = LaunchQueue(stream)
         self._gradients = Gradients(stream, rows, loss)
-        self._n_rows = len(rows.labels)
+        self._n_rows = rows.n_rows
         self._schedule = spec.schedule
         self._make_builder = partial(HistogramBuilder, stream, data, spec)
         self._builder = self._make_builder(weighted=rows.weights is not None)
@@ -205,6 +205,7 @@ class CudaTrainer:
             all_pairs=gradients.pairs,
             all_scores=gradients.scores,
             labels=gradients.labels,
+            label_stride=self._n_rows * (rows.labels.ndim - 1),
             runs=stream.to_device(rows.runs),
             n_runs=len(rows.runs),
             weights=weights,

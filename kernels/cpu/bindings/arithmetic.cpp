@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "common/exact_sum.h"
 #include "common/metrics/means.h"
@@ -54,14 +55,14 @@ void metric_terms(const Metric& metric, const double* quantiles, const double* l
     return;
   }
   for (i64 i = 0; i < size; ++i) {
-    terms[i] = metric_term(metric, quantiles, labels[i], scores + i, stride);
+    terms[i] = metric_term(metric, quantiles, labels + i, scores + i, stride);
   }
 }
 
 // `limbs` has a row for each thread.
 void sum_metric(ThreadPool& pool, Input<u8> metric, Input<double> quantiles, Input<double> labels,
                 Weights weights, Input<double> scores, Output<i64> limbs) {
-  const i64 n_rows = labels.size();
+  const i64 n_rows = scores.shape(1);
   pool.for_ranges(n_rows, 16 * kTileRows, [&](i64 begin, i64 end, int thread) {
     double terms[kTileRows];
     for (i64 row = begin; row < end; row += kTileRows) {
@@ -74,6 +75,37 @@ void sum_metric(ThreadPool& pool, Input<u8> metric, Input<double> quantiles, Inp
       add_exactly(terms, size, limbs.data() + thread * kExactLimbs);
     }
   });
+}
+
+// Of one output, for a loss other than kQuantile, kSoftmax and kSupplied.
+void loss_derivatives(Input<u8> record, Input<double> labels, Input<double> scores,
+                      Output<double> gradients, Output<double> hessians) {
+  const Loss& loss = *records<Loss>(record);
+  const double *y = labels.data(), *score = scores.data();
+  for (std::size_t i = 0, n_rows = scores.size(); i < n_rows; ++i) {
+    const Derivatives d = loss.kind == kAft
+                              ? aft_derivatives(loss, y[i], y[n_rows + i], score[i])
+                              : derivatives(loss.kind, loss.parameter, 0.5, y[i], score[i]);
+    gradients.data()[i] = d.gradient;
+    hessians.data()[i] = d.hessian;
+  }
+}
+
+// For each i, the weight of those among the first `ends[i]` rows whose rank is below `limits[i]`.
+// `ends` ascend, and ranks are below the number of rows. The sums are a Fenwick tree.
+void weigh_lower_ranks(Input<i64> ranks, Input<i64> weights, Input<i64> ends, Input<i64> limits,
+                       Output<i64> totals) {
+  const i64 n_rows = ranks.size();
+  std::vector<i64> sums(n_rows + 1);
+  i64 row = 0;
+  for (std::size_t i = 0; i < ends.size(); ++i) {
+    for (; row < ends.data()[i]; ++row) {
+      for (i64 at = ranks.data()[row] + 1; at <= n_rows; at += at & -at)
+        sums[at] += weights.data()[row];
+    }
+    totals.data()[i] = 0;
+    for (i64 at = limits.data()[i]; at > 0; at &= at - 1) totals.data()[i] += sums[at];
+  }
 }
 
 void count_residuals(Input<double> residuals, Weights weights, u64 prefix, i32 known, i32 width,
@@ -110,6 +142,8 @@ void bind_arithmetic(nb::module_& module) {
   bind_map<double>(module, "log", [](double x) { return portable_log(x); });
   bind_map<double>(module, "sigmoid", [](double x) { return sigmoid(x); });
   bind_map<i64>(module, "fixed_point_weights", [](double x) { return fixed_point_weight(x); });
+  module.def("loss_derivatives", loss_derivatives, WithoutGil());
+  module.def("weigh_lower_ranks", weigh_lower_ranks, WithoutGil());
   module.def("softmax", apply_softmax, WithoutGil());
   module.def(
       "exact_limbs",

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "common/losses.h"
+#include "common/survival/aft.h"
 #include "cpu/runtime/dispatch.h"
 
 namespace gbdist {
@@ -52,10 +53,23 @@ void fill_tile(const Loss& loss, double quantile, const double* labels, const do
         return fill_tile<kTweedie>(p, quantile, labels, scores, size, tile);
       case kLogistic:
         return fill_tile<kLogistic>(p, quantile, labels, scores, size, tile);
+      case kScaledLogistic:
+        return fill_tile<kScaledLogistic>(p, quantile, labels, scores, size, tile);
+      case kExpectile:
+        return fill_tile<kExpectile>(p, quantile, labels, scores, size, tile);
       default:
         return fill_tile<kSquaredError>(p, quantile, labels, scores, size, tile);
     }
   });
+}
+
+void fill_aft_tile(const Loss& loss, const double* lower, const double* upper, const double* scores,
+                   i64 size, DerivativeTile& tile) {
+  for (i64 i = 0; i < size; ++i) {
+    const Derivatives d = aft_derivatives(loss, lower[i], upper[i], scores[i]);
+    tile.gradients[i] = d.gradient;
+    tile.hessians[i] = d.hessian;
+  }
 }
 
 // softmax_of, with the loop over rows innermost.
@@ -124,8 +138,11 @@ void Gradients::for_outputs(i64 begin, i64 end, Use use) const {
       } else if (loss_.kind == kSoftmax) {
         vectorised(
             [&] { softmax.fill(loss_.parameter, k, labels, scores + k * stride, size, tile); });
+      } else if (loss_.kind == kAft) {
+        fill_aft_tile(loss_, labels, labels + stride, scores, size, tile);
       } else {
-        fill_tile(loss_, quantiles_[k], labels, scores + k * stride, size, tile);
+        const double* own = labels + loss_.own_labels * k * stride;
+        fill_tile(loss_, quantiles_[k], own, scores + k * stride, size, tile);
       }
       vectorised([&] { use(k, row, size, gradients, hessians); });
     }

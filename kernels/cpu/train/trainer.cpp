@@ -112,12 +112,12 @@ template <typename Visit>
 void Trainer::for_residuals(Visit visit) const {
   const Targets& targets = setup_.targets;
   const double* scores = targets.scores + output_ * targets.n_rows;
+  const double* labels = targets.labels + setup_.loss.own_labels * output_ * targets.n_rows;
   pool.for_each(tree.nodes.size(), [&](i64 node, int) {
     for (i32 stripe = 0; stripe < partition.n_stripes() && tree.nodes[node].left < 0; ++stripe) {
       vectorised([&] {
         partition.for_rows(tree.grown_index(node), stripe, true, [&](u32 row) {
-          visit(node, targets.labels[row] - scores[row],
-                targets.weights ? targets.weights[row] : 1);
+          visit(node, labels[row] - scores[row], targets.weights ? targets.weights[row] : 1);
         });
       });
     }

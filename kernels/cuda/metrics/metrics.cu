@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(kBlock)
   __shared__ BlockSum sum;
   sum.clear();
   for (i64 row = grid_thread(); row < n_rows; row += grid_threads()) {
-    const double value = metric_term(metric, quantiles, labels[row], scores + row, n_rows);
+    const double value = metric_term(metric, quantiles, labels + row, scores + row, n_rows);
     sum.add(weights ? value * weights[row] : value);
   }
   sum.flush(limbs);

@@ -81,11 +81,12 @@ extern "C" __global__ void write_results(const double* scores, i64 n_rows, i32 n
   }
 }
 
-// A class is `size` bytes, of any type.
+// A class is `size` bytes, of any type. A row gets `n_labels` of them: 1, or one for each output.
 extern "C" __global__ void write_classes(const double* scores, i64 n_rows, i32 n_outputs,
-                                         const u8* classes, i32 size, u8* results) {
-  for (i64 row = grid_thread(); row < n_rows; row += grid_threads()) {
-    const u8* chosen = classes + predicted_class(n_outputs, scores + row, n_rows) * size;
-    for (i32 byte = 0; byte < size; ++byte) results[row * size + byte] = chosen[byte];
+                                         const u8* classes, i32 size, i32 n_labels, u8* results) {
+  for (i64 i = grid_thread(); i < n_rows * n_labels; i += grid_threads()) {
+    const double* own = scores + i % n_labels * n_rows + i / n_labels;
+    const u8* chosen = classes + predicted_class(n_outputs / n_labels, own, n_rows) * size;
+    for (i32 byte = 0; byte < size; ++byte) results[i * size + byte] = chosen[byte];
   }
 }

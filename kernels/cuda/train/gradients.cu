@@ -1,5 +1,6 @@
 // Each row's derivatives: their peaks, how well a fixed-point form holds them, and that form.
 #include "common/losses.h"
+#include "common/survival/aft.h"
 #include "cuda/runtime/threads.cuh"
 
 using namespace gbdist;
@@ -28,7 +29,10 @@ struct LossInputs {
       return softmax_derivatives(softmax.probability(scores[i]), labels[row] == output,
                                  loss.parameter);
     }
-    return derivatives(loss.kind, loss.parameter, quantiles[output], labels[row], scores[i]);
+    if (loss.kind == kAft)
+      return aft_derivatives(loss, labels[row], labels[n_rows + row], scores[i]);
+    const double label = labels[loss.own_labels ? i : row];
+    return derivatives(loss.kind, loss.parameter, quantiles[output], label, scores[i]);
   }
 };
 

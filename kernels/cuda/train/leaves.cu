@@ -14,7 +14,7 @@ template <typename Visit>
 GBDIST_INLINE void for_each_residual(const Tree& tree, Visit visit) {
   for (i64 row = grid_thread(); row < tree.rows.n_rows; row += grid_threads()) {
     if (!tree.is_sampled(row)) continue;
-    visit(tree.order[row], tree.labels[row] - tree.scores[row],
+    visit(tree.order[row], tree.labels[tree.output * tree.label_stride + row] - tree.scores[row],
           tree.weights ? tree.weights[row] : 1.0);
   }
 }

@@ -99,6 +99,7 @@ struct TreeStorage {
   const int2* all_pairs;
   double* all_scores;
   const double* labels;
+  i64 label_stride;  // From one output's labels to the next one's; 0 if they share them.
   const Run* runs;
   const double* weights;      // Null in an unweighted fit.
   longlong2* weighted_pairs;  // Made once a tree. Null until there are weights or a wide form.

@@ -59,7 +59,7 @@ class _ResultWriter:
         else:
             name, self.dtype = "write_classes", form.classes.dtype.newbyteorder("=")
             table = stream.to_device(form.classes.astype(self.dtype))
-            self._how = table, np.int32(self.dtype.itemsize)
+            self._how = table, np.int32(self.dtype.itemsize), np.int32(form.n_labels)
         self._kernel = load_kernels(stream, "predict", name)[name]
 
     def write(self, scores: DeviceArray, results: DeviceArray) -> None:
