@@ -8,6 +8,7 @@ import os
 import time
 import weakref
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -49,7 +50,8 @@ def resident_forest(stream: Stream, forest: Forest) -> ResidentForest:
     copy = _upload(stream, forest)
     if copy.nbytes <= MOST_BYTES:
         stream.synchronize()  # Other streams will not wait for this one.
-        copy.watcher = weakref.ref(forest, lambda _, drop=_resident.pop: drop(key, None))
+        # The callback is given the reference, which serves as the default of `pop`.
+        copy.watcher = weakref.ref(forest, partial(_resident.pop, key))
         copy.last_used = time.monotonic_ns()
         _resident[key] = copy
         _make_room(stream.device.index)
