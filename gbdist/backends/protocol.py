@@ -371,8 +371,11 @@ class Backend(Protocol):
     def apply(self, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:
         """(rows, trees) indices, within its tree, of each row's leaf."""
 
-    def shap_values(self, forest: Forest, matrix: Matrix) -> Floats:
-        """(rows, outputs, columns + 1) contributions to the raw scores, with the bias last."""
+    def shap_values(self, forest: Forest, matrix: Matrix, interactions: bool = False) -> Floats:
+        """(rows, outputs, columns + 1) contributions to the raw scores, with the bias last.
+
+        With `interactions`, a further axis of columns + 1 divides each among pairs of columns.
+        """
 
     def close(self) -> None:
         """Release the threads and memory of the backend and of all that it made."""

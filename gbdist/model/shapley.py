@@ -13,6 +13,11 @@ of the new f_j to the old. The factor (s_i - p_i) / f_i telescopes over the edge
 each edge adds its own change in that, its *weight*, times the sum over the leaves below it. A tree
 thus costs nodes * depth operations a row. No factor is negative, so deep trees lose no accuracy.
 
+The interaction value of features i and j is half of the same integral with both factors taken out,
+times (s_i - p_i) (s_j - p_j). Both factors telescope, so each edge adds, for each edge above it
+that tests another feature, the product of their weights times the sum over the leaves below. That
+takes nodes * depth^2 operations a row, however many features there are.
+
 A *pass* is one walk over one tree for POINTS of the quadrature's points, so a tree with many
 features on a path takes several. A row *follows* an edge if it takes that side of the split, and
 *strays* if it takes the other.
@@ -20,7 +25,7 @@ features on a path takes several. A row *follows* an edge if it takes that side 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -35,17 +40,34 @@ SHAP_NODE = np.dtype(
     [(name, "f8", (POINTS,)) for name in _TERMS]
     + [("share", "f8"), ("slot", "i4"), ("previous", "i4")]
 )
-SHAP_PASS = np.dtype([("first_node", "i8"), ("first_entry", "i8"), ("output", "i8")])
+SHAP_PASS = np.dtype(
+    [(name, "i8") for name in ("first_node", "first_entry", "output")]
+    + [("pair_scales", "f8", (POINTS,))]
+)
 
 # About 75 MB. A plan that fits in one table keeps it. A larger plan makes its tables anew at each
 # use, one at a time.
 _ENTRIES_PER_TABLE = 2**19
+_CACHED_RESULTS = 2**16  # Interaction values are completed about this many at a time.
 
 
 @dataclass(frozen=True, eq=False)
 class ShapTable:
     passes: np.ndarray  # SHAP_PASS records, ordered by output.
     entries: np.ndarray  # SHAP_NODE records.
+
+
+@dataclass(frozen=True, eq=False)
+class FeaturePairs:
+    """The pairs of features that share a path. `starts` and `cells` are the kernels' ShapPairs."""
+
+    lower: NDArray[np.int64]
+    higher: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    cells: NDArray[np.int32]
+
+
+_NO_PAIRS = FeaturePairs(*np.zeros((3, 0), np.int64), cells=np.zeros(0, np.int32))
 
 
 class ShapPlan:
@@ -77,11 +99,23 @@ class ShapPlan:
     def tables(self) -> Iterator[ShapTable]:
         return iter(self._kept or (self._table(*batch) for batch in self._batches))
 
-    def empty_result(self, n_rows: int, n_features: int) -> NDArray[np.float64]:
-        """(rows, outputs, features + 1) zeros, with the bias last."""
-        result = np.zeros((n_rows, self._n_outputs, n_features + 1))
-        result[:, :, -1] = self.bias
-        return result
+    @cached_property
+    def pairs(self) -> FeaturePairs:
+        """They are found at first use. Their cells follow those of the slots."""
+        paths, n_slots = self._paths, len(self.columns)
+        lengths = np.where(paths.features >= 0, paths.depths, 0).astype(np.int64)
+        starts, keys = np.cumsum(lengths) - lengths, np.empty(lengths.sum(), np.int64)
+        splits = above = np.flatnonzero(lengths)
+        while len(splits):
+            above = paths.parents[above]
+            ours, theirs, depths = self._slots[splits], self._slots[above], paths.depths[above]
+            key = np.minimum(ours, theirs) * n_slots + np.maximum(ours, theirs)
+            keys[starts[splits] + depths] = np.where(ours == theirs, -1, key)
+            splits, above = splits[depths > 0], above[depths > 0]
+        distinct = np.unique(keys[keys >= 0])
+        cells = np.where(keys < 0, -1, n_slots + np.searchsorted(distinct, keys))
+        lower, higher = self.columns.astype(np.int64)[[distinct // n_slots, distinct % n_slots],]
+        return FeaturePairs(lower, higher, starts, cells.astype(np.int32))
 
     def _cut_into_batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each table, its passes' trees and their numbers within those trees."""
@@ -105,7 +139,9 @@ class ShapPlan:
         rules = [
             _quadrature(n)[k] for n, k in zip(self._n_passes[trees].tolist(), numbers, strict=True)
         ]
-        points, weights = np.repeat(np.stack(rules, axis=1), sizes, axis=1)
+        by_pass = np.stack(rules, axis=1)
+        passes["pair_scales"] = 0.5 / by_pass[1]  # Both of a pair's weights hold the point's.
+        points, weights = np.repeat(by_pass, sizes, axis=1)
         nodes = np.repeat(self._starts[trees], sizes) + _concatenated_ranges(sizes)
         entries = np.empty(len(nodes), SHAP_NODE)
         entries["share"], entries["previous"] = (
@@ -128,6 +164,41 @@ def shap_plan(forest: Forest) -> ShapPlan:
     return plan
 
 
+class ShapResult:
+    """The sums that the kernels add to, and the SHAP or interaction values that follow from them.
+
+    Attributes
+    ----------
+    sums : (rows, outputs, width), with the bias last. For interactions, a matrix lies flat in it.
+    places : where in that width each of the kernels' cells goes.
+    """
+
+    def __init__(self, plan: ShapPlan, n_rows: int, n_features: int, interactions: bool) -> None:
+        side = n_features + 1
+        self.pairs = pairs = plan.pairs if interactions else _NO_PAIRS
+        shape = (side, side) if interactions else (side,)
+        self._values = np.zeros((n_rows, len(plan.bias), *shape))
+        self.sums = self._values.reshape(n_rows, len(plan.bias), side ** len(shape))
+        self.sums[:, :, -1] = plan.bias
+        own = plan.columns.astype(np.int64) * (side + 1 if interactions else 1)
+        self.places = np.concatenate([own, pairs.lower * side + pairs.higher])
+
+    def finish(self) -> NDArray[np.float64]:
+        """Mirror the pairs, and take them out of the SHAP values on the diagonal."""
+        if not len(self.pairs.lower):
+            return self._values
+        side = self._values.shape[-1]
+        matrices, diagonal = self._values.reshape(-1, side, side), np.arange(side)
+        step = 1 + _CACHED_RESULTS // side**2
+        for start in range(0, len(matrices), step):
+            block = matrices[start : start + step]
+            shap_values = block[:, diagonal, diagonal]
+            block[:, diagonal, diagonal] = 0
+            block += block.transpose(0, 2, 1).copy()
+            block[:, diagonal, diagonal] = shap_values - block.sum(axis=2)
+        return self._values
+
+
 class _Paths:
     """For each node, facts about the path from the root to it."""
 
@@ -139,8 +210,8 @@ class _Paths:
         self.passing_before = np.ones(n_nodes)  # p for the parent's feature, above the parent.
         self.previous = np.full(n_nodes, -1, np.int32)  # As in the kernels' ShapNode.
         self.n_features = np.zeros(n_nodes, np.int32)  # The distinct features tested above it.
-        self._parents = np.full(n_nodes, -1)
-        self._features = np.ascontiguousarray(forest.nodes["feature"])
+        self.parents = np.full(n_nodes, -1)
+        self.features = np.ascontiguousarray(forest.nodes["feature"])
         left = forest.left_children()
         for depth, level in enumerate(forest.levels()):
             inner = level[left[level] >= 0]
@@ -156,14 +227,14 @@ class _Paths:
         self.passing_before[children] = np.where(repeats, passing, 1)
         self.reach[children] = self.reach[inner] * self.shares[children]
         self.n_features[children] = self.n_features[inner] + ~repeats
-        self.depths[children], self._parents[children] = depth + 1, inner
+        self.depths[children], self.parents[children] = depth + 1, inner
 
     def _last_edges_on_same_feature(self, inner: np.ndarray, depth: int) -> np.ndarray:
         """For each node, where the nearest edge above it that tests its feature leads, or -1."""
-        edges, below, features = np.full(len(inner), -1), inner, self._features[inner]
+        edges, below, features = np.full(len(inner), -1), inner, self.features[inner]
         for _ in range(depth):
-            above = self._parents[below]
-            edges = np.where((edges < 0) & (self._features[above] == features), below, edges)
+            above = self.parents[below]
+            edges = np.where((edges < 0) & (self.features[above] == features), below, edges)
             below = above
         return edges
 

@@ -3,7 +3,8 @@
 // A *pass* walks one whole tree depth first, for four points of the quadrature. On the way down it
 // multiplies the edges' ratios; on the way up it sums the leaves' products, and credits each edge's
 // feature with their weighted sum. The walk is the same for all rows, so they run in lockstep: as
-// vector lanes on the CPU, and as threads on a GPU.
+// vector lanes on the CPU, and as threads on a GPU. For interaction values, the same walk also
+// credits each split's feature in a pair with that of each split above it.
 #pragma once
 
 #include "common/forest.h"
@@ -32,6 +33,14 @@ struct ShapPass {
   i64 first_node;   // In the forest.
   i64 first_entry;  // In the table of ShapNodes.
   i64 output;
+  double pair_scales[kShapPoints];  // 1/2 over each point's weight.
+};
+
+// For a split at depth d, the d `cells` from its start on are those of its pairs with the splits
+// above it, from the root down. One is -1 if both splits test the same feature.
+struct ShapPairs {
+  const i64* starts;  // For each node of the forest.
+  const i32* cells;
 };
 
 // Runs passes for kLanes rows. Each array is a series of cells, `stride` elements apart, and a cell
@@ -41,7 +50,7 @@ struct ShapWalk {
   const u32* category_bits;
   i64 stride;
   const double* __restrict__ values;   // A cell for each slot.
-  double* __restrict__ contributions;  // A cell for each slot.
+  double* __restrict__ contributions;  // A cell for each slot, and then for each pair.
   i64* __restrict__ states;            // A cell for each depth.
   // kShapPoints cells for each depth: the products above a node while the walk is in its left
   // subtree, and that subtree's sums while it is in the right one.
@@ -49,7 +58,12 @@ struct ShapWalk {
 
   using Terms = double[kShapPoints][kLanes];
 
-  GBDIST_INLINE void run(const ForestNode* nodes, const ShapNode* table) const {
+  // `pairs` is read only with kPairs.
+  template <bool kPairs>
+  GBDIST_INLINE void run(const ForestNode* forest, const ShapNode* entries, const ShapPass& pass,
+                         const ShapPairs& pairs) const {
+    const ForestNode* nodes = forest + pass.first_node;
+    const ShapNode* table = entries + pass.first_entry;
     Terms terms;
     each([&](i32 point, i32 lane) { terms[point][lane] = 1.0; });
     i32 path[kShapMaxDepth];
@@ -67,6 +81,15 @@ struct ShapWalk {
         const i32 parent = path[depth - 1];
         credit(table[node], table[parent].slot, depth - 1, terms);
         if (node == nodes[parent].left) break;
+        if constexpr (kPairs) {
+          Terms weighted;
+          weigh_children(table[node - 1], table[node], pass, depth - 1, terms, weighted);
+          const i32* cells = pairs.cells + pairs.starts[pass.first_node + parent];
+          for (i32 above = 0; above < depth - 1; ++above) {
+            if (cells[above] < 0) continue;
+            credit_pair(table[path[above + 1]], cells[above], above, weighted);
+          }
+        }
         each([&](i32 point, i32 lane) { terms[point][lane] += kept_at(depth - 1, point)[lane]; });
       }
       turn_right(depth - 1, terms);
@@ -119,6 +142,37 @@ struct ShapWalk {
                     choose(state[lane], 0.0, edge.weight_strays[point], edge.weight_follows[point]);
     });
     for (i32 lane = 0; lane < kLanes; ++lane) contributions[slot * stride + lane] += sums[lane];
+  }
+
+  // At the end of a split's right subtree: both children's sums, times their edges' weights.
+  GBDIST_INLINE void weigh_children(const ShapNode& left, const ShapNode& right,
+                                    const ShapPass& pass, i32 depth, const Terms& terms,
+                                    Terms& weighted) const {
+    const i64* state = states + depth * stride;  // A row that follows here strays on the left.
+    each([&](i32 point, i32 lane) {
+      const double on_left =
+          choose(state[lane], 0.0, left.weight_follows[point], left.weight_strays[point]);
+      const double on_right =
+          choose(state[lane], 0.0, right.weight_strays[point], right.weight_follows[point]);
+      weighted[point][lane] = pass.pair_scales[point] * (kept_at(depth, point)[lane] * on_left +
+                                                         terms[point][lane] * on_right);
+    });
+  }
+
+  // As `credit`. Choosing once, after the sums, is faster where one set of terms meets many edges.
+  GBDIST_INLINE void credit_pair(const ShapNode& edge, i32 cell, i32 depth,
+                                 const Terms& weighted) const {
+    const i64* state = states + depth * stride;
+    double* sums = contributions + cell * stride;
+    for (i32 lane = 0; lane < kLanes; ++lane) {
+      double strays = weighted[0][lane] * edge.weight_strays[0];
+      double follows = weighted[0][lane] * edge.weight_follows[0];
+      for (i32 point = 1; point < kShapPoints; ++point) {
+        strays += weighted[point][lane] * edge.weight_strays[point];
+        follows += weighted[point][lane] * edge.weight_follows[point];
+      }
+      sums[lane] += choose(state[lane], 0.0, strays, follows);
+    }
   }
 
   GBDIST_INLINE void turn_right(i32 depth, Terms& terms) const {

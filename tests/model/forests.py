@@ -1,6 +1,7 @@
 """Random forests and rows that probe them, and the plain walk that all predictors must equal."""
 
 import functools
+import itertools
 import math
 from dataclasses import replace
 
@@ -146,6 +147,24 @@ def plain_shap(forest, row):
                 others = (test[::-1] for other, test in path.items() if other != feature)
                 by_size = functools.reduce(np.convolve, others, [1.0])
                 values[feature] += value * (passes - share) * np.dot(by_size, weights)
+    return result
+
+
+def plain_interactions(forest, row):
+    """(outputs, features + 1, features + 1) interaction values, counted in the same way."""
+    result = np.zeros((forest.n_outputs, len(row) + 1, len(row) + 1))
+    for index in range(forest.n_trees):
+        for value, path in leaf_paths(forest, forest.tree(index), row):
+            n_others = len(path) - 2
+            weights = [1 / ((n_others + 1) * math.comb(n_others, k)) for k in range(n_others + 1)]
+            for pair in itertools.combinations(path, 2):
+                others = (test[::-1] for other, test in path.items() if other not in pair)
+                by_size = functools.reduce(np.convolve, others, [1.0])
+                both = math.prod(path[each][0] - path[each][1] for each in pair)
+                half = value * both * np.dot(by_size, weights) / 2
+                result[index % forest.n_outputs, pair, pair[::-1]] += half
+    diagonal = np.arange(len(row) + 1)
+    result[:, diagonal, diagonal] = plain_shap(forest, row) - result.sum(axis=2)
     return result
 
 

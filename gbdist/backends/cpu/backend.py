@@ -108,8 +108,8 @@ class CpuBackend:
     def apply(self, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:
         return host_forest.apply(self.pool, forest, matrix)
 
-    def shap_values(self, forest: Forest, matrix: Matrix) -> Floats:
-        return shap_values(self.pool, forest, matrix)
+    def shap_values(self, forest: Forest, matrix: Matrix, interactions: bool = False) -> Floats:
+        return shap_values(self.pool, forest, matrix, interactions)
 
     def close(self) -> None:
         self.pool.stop()

@@ -9,16 +9,26 @@ from numpy.typing import NDArray
 from gbdist.backends.cpu.forest import compile_forest, run_interruptibly
 from gbdist.data.matrix import Matrix
 from gbdist.model.forest import Forest
-from gbdist.model.shapley import shap_plan
+from gbdist.model.shapley import ShapResult, shap_plan
 from gbdist.numerics.extension import as_bytes
 
 
-def shap_values(pool: Any, forest: Forest, matrix: Matrix) -> NDArray[np.float64]:
-    """(rows, outputs, columns + 1) contributions to the raw scores, with the bias last."""
+def shap_values(
+    pool: Any, forest: Forest, matrix: Matrix, interactions: bool = False
+) -> NDArray[np.float64]:
+    """As `Backend.shap_values`."""
     plan = shap_plan(forest)
-    result = plan.empty_result(*matrix.shape)
+    result = ShapResult(plan, matrix.shape[0], matrix.shape[1], interactions)
     for table in plan.tables():
-        passes, entries = as_bytes(table.passes), as_bytes(table.entries)
-        kernel = partial(compile_forest(forest).native.add_shap, passes=passes, entries=entries)
-        run_interruptibly(kernel, pool, matrix, result, len(table.entries))
-    return result
+        kernel = partial(
+            compile_forest(forest).native.add_shap,
+            passes=as_bytes(table.passes),
+            entries=as_bytes(table.entries),
+            pair_starts=result.pairs.starts,
+            pair_cells=result.pairs.cells,
+            places=result.places,
+            width=result.sums.shape[2],
+        )
+        visits = len(table.entries) * (plan.depth if interactions else 1)
+        run_interruptibly(kernel, pool, matrix, result.sums, visits)
+    return result.finish()

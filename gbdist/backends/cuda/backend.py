@@ -152,10 +152,10 @@ class CudaBackend:
     def apply(self, forest: Forest, matrix: Matrix) -> NDArray[np.int32]:
         return device_forest.apply(self.stream, forest, matrix)
 
-    def shap_values(self, forest: Forest, matrix: Matrix) -> Floats:
+    def shap_values(self, forest: Forest, matrix: Matrix, interactions: bool = False) -> Floats:
         from gbdist.backends.cuda.shap import shap_values
 
-        return shap_values(self.stream, forest, matrix)
+        return shap_values(self.stream, forest, matrix, interactions)
 
     def close(self) -> None:
         """Never waits. The stream keeps what its unfinished work uses, for as long as it must."""

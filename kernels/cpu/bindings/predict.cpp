@@ -32,12 +32,16 @@ class BoundForest {
   }
 
   void add_shap(ThreadPool& pool, const BoundMatrix& matrix, i64 begin, i64 end,
-                Output<double> result, Input<u8> passes, Input<u8> entries) const {
-    const i64 n_columns = std::visit([](auto view) { return view.n_columns; }, matrix.view);
-    check(matrix.view, begin, end, result.size(), view_.n_outputs * (n_columns + 1));
+                Output<double> result, Input<u8> passes, Input<u8> entries, Input<i64> pair_starts,
+                Input<i32> pair_cells, Input<i64> places, i64 width) const {
+    check(matrix.view, begin, end, result.size(), view_.n_outputs * width);
     const ShapTable table = {records<ShapPass>(passes),
                              static_cast<i64>(passes.size() / sizeof(ShapPass)),
-                             records<ShapNode>(entries)};
+                             records<ShapNode>(entries),
+                             {pair_starts.data(), pair_cells.data()},
+                             places.data(),
+                             static_cast<i64>(places.size()),
+                             width};
     nb::gil_scoped_release release;
     add_shap_values(pool, view_, used_, table, matrix.view, begin, end, result.data());
   }
@@ -87,7 +91,8 @@ void bind_prediction(nb::module_& module) {
       .def("find_leaves", &BoundForest::find_leaves, "pool"_a, "matrix"_a, "begin"_a, "end"_a,
            "leaves"_a.noconvert(), "sliced"_a = false)
       .def("add_shap", &BoundForest::add_shap, "pool"_a, "matrix"_a, "begin"_a, "end"_a,
-           "result"_a.noconvert(), "passes"_a, "entries"_a);
+           "result"_a.noconvert(), "passes"_a, "entries"_a, "pair_starts"_a, "pair_cells"_a,
+           "places"_a, "width"_a);
 }
 
 }  // namespace gbdist

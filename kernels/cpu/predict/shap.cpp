@@ -18,7 +18,7 @@ class BlockExplainer {
         used_(used),
         table_(table),
         values_(used.size() * kLanes),
-        contributions_(used.size() * kLanes) {}
+        contributions_(table.n_cells * kLanes) {}
 
   template <typename Form>
   void load_rows(const Form& matrix, i64 first_row, i64 n_rows) {
@@ -29,26 +29,28 @@ class BlockExplainer {
   }
 
   // `result` starts at the block's first row.
-  void explain(double* result, i64 n_rows, i64 n_columns) {
+  void explain(double* result, i64 n_rows) {
     const ShapPass* const last = table_.passes + table_.n_passes;
+    const i64 row_stride = forest_.n_outputs * table_.width;
     for (const ShapPass *begin = table_.passes, *end = begin; begin < last; begin = end) {
       while (end < last && end->output == begin->output) ++end;
       const auto each_cell = [&](auto move) {
-        for (i64 row = 0; row < n_rows; ++row) {
-          double* cells = result + (row * forest_.n_outputs + begin->output) * (n_columns + 1);
-          for (i64 slot = 0; slot < used_.size(); ++slot) {
-            move(cells[used_.column(slot)], contributions_[slot * kLanes + row]);
+        for (i64 cell = 0; cell < table_.n_cells; ++cell) {
+          double* first = result + begin->output * table_.width + table_.places[cell];
+          for (i64 row = 0; row < n_rows; ++row) {
+            move(first[row * row_stride], contributions_[cell * kLanes + row]);
           }
         }
       };
       // Going on from the sums so far makes the result independent of how passes are batched.
       each_cell([](double cell, double& lane) { lane = cell; });
-      run_passes(begin, end);
+      table_.n_cells > used_.size() ? run_passes<true>(begin, end) : run_passes<false>(begin, end);
       each_cell([](double& cell, double lane) { cell = lane; });
     }
   }
 
  private:
+  template <bool kPairs>
   void run_passes(const ShapPass* begin, const ShapPass* end) {
     vectorised([&] {
       alignas(64) i64 states[kShapMaxDepth * kLanes];
@@ -56,7 +58,7 @@ class BlockExplainer {
       const ShapWalk<kLanes> walk = {forest_.category_bits, kLanes, values_.data(),
                                      contributions_.data(), states, kept};
       for (const ShapPass* pass = begin; pass < end; ++pass) {
-        walk.run(forest_.nodes + pass->first_node, table_.entries + pass->first_entry);
+        walk.template run<kPairs>(forest_.nodes, table_.entries, *pass, table_.pairs);
       }
     });
   }
@@ -71,7 +73,6 @@ template <i32 kLanes>
 void explain_blocks(ThreadPool& pool, const ForestView& forest, const UsedColumns& used,
                     const ShapTable& table, const Matrix& matrix, i64 begin, i64 end,
                     double* result) {
-  const i64 n_columns = std::visit([](auto view) { return view.n_columns; }, matrix);
   std::vector<std::unique_ptr<BlockExplainer<kLanes>>> explainers(pool.size());
   pool.for_ranges(end - begin, kLanes, [&](i64 from, i64 to, int thread) {
     if (!explainers[thread]) {
@@ -80,7 +81,7 @@ void explain_blocks(ThreadPool& pool, const ForestView& forest, const UsedColumn
     BlockExplainer<kLanes>& explainer = *explainers[thread];
     const i64 row = begin + from;
     std::visit([&](const auto& view) { explainer.load_rows(view, row, to - from); }, matrix);
-    explainer.explain(result + row * forest.n_outputs * (n_columns + 1), to - from, n_columns);
+    explainer.explain(result + row * forest.n_outputs * table.width, to - from);
   });
 }
 

@@ -10,10 +10,13 @@ struct ShapTable {
   const ShapPass* passes;  // Ordered by output.
   i64 n_passes;
   const ShapNode* entries;
+  ShapPairs pairs;    // Read only if there are more cells than slots.
+  const i64* places;  // Where each cell goes among the results of a row and output.
+  i64 n_cells;
+  i64 width;  // The number of those results.
 };
 
-// Adds the table's part for the rows from `begin` to `end` to (rows, outputs, columns + 1)
-// `result`.
+// Adds the table's part for the rows from `begin` to `end` to (rows, outputs, width) `result`.
 void add_shap_values(ThreadPool& pool, const ForestView& forest, const UsedColumns& used,
                      const ShapTable& table, const Matrix& matrix, i64 begin, i64 end,
                      double* result);

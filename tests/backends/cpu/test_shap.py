@@ -1,4 +1,5 @@
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +12,20 @@ from gbdist.backends.cpu.shap import shap_values
 from gbdist.model import shapley
 from gbdist.model.forest import Forest
 from gbdist.numerics.extension import native
-from tests.model.forests import EXTREME, goes_left, plain_shap, probing_rows, random_forest
+from tests.model.forests import (
+    EXTREME,
+    goes_left,
+    plain_interactions,
+    plain_shap,
+    probing_rows,
+    random_forest,
+)
 
 LEVELS = {1: 3, 2: 40}
 
 
-def explain(forest, X, n_threads=2):
-    return shap_values(native.ThreadPool(n_threads), forest, X)
+def explain(forest, X, n_threads=2, interactions=False):
+    return shap_values(native.ThreadPool(n_threads), forest, X, interactions)
 
 
 def expectation(forest, tree, row, known, node=0):
@@ -45,6 +53,42 @@ def test_values_are_the_mean_gain_over_all_orders_of_the_features():
         assert_allclose(values[4], forest.base_score[0] + worth[frozenset()])
 
 
+def test_interactions_are_half_the_shapley_interaction_index():
+    forest = random_forest(0, n_features=4, n_rounds=1, depth=6, levels=LEVELS)
+    X = probing_rows(1, 3, n_features=4, levels=LEVELS)
+    subsets = [frozenset(each) for n in range(5) for each in itertools.combinations(range(4), n)]
+    for row, values in zip(X, explain(forest, X, interactions=True)[:, 0], strict=True):
+        worth = {known: expectation(forest, forest.tree(0), row, known) for known in subsets}
+        for i, j in itertools.permutations(range(4), 2):
+            index = sum(
+                (worth[S | {i, j}] - worth[S | {i}] - worth[S | {j}] + worth[S])
+                / (3 * math.comb(2, len(S)))
+                for S in subsets
+                if not S & {i, j}
+            )
+            assert_allclose(values[i, j], index / 2, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"n_outputs": 3, "n_rounds": 2, "levels": LEVELS},
+        {"n_features": 60, "depth": 9, "chain": True},
+        {"n_features": 3, "depth": 64, "chain": True, "n_rounds": 1},
+        {"n_features": 40, "depth": 24, "chain": True, "n_rounds": 1},
+        {"depth": 1},
+    ],
+    ids=["categories", "two passes", "deep, repeated", "deep, distinct", "stumps"],
+)
+def test_interactions_are_exact_symmetric_and_add_up_to_the_values(shape):
+    forest = random_forest(2, **shape)
+    X = probing_rows(3, 70, **{key: shape[key] for key in ("n_features", "levels") if key in shape})
+    values = explain(forest, X, interactions=True)
+    assert_array_equal(values, values.swapaxes(2, 3))
+    assert_allclose(values.sum(axis=3), explain(forest, X), atol=1e-12)
+    assert_allclose(values[69], plain_interactions(forest, X[69]), atol=1e-12)
+
+
 @pytest.mark.parametrize(
     "shape",
     [
@@ -67,17 +111,18 @@ def test_values_are_exact_and_add_up_to_the_score(shape):
         assert_allclose(values[row], plain_shap(forest, X[row]), atol=1e-13)
 
 
-def test_threads_layouts_and_batches_change_no_bit(monkeypatch):
+@pytest.mark.parametrize("interactions", [False, True])
+def test_threads_layouts_and_batches_change_no_bit(monkeypatch, interactions):
     shape = {"n_features": 40, "n_outputs": 2, "depth": 12, "chain": True, "levels": LEVELS}
     X = probing_rows(5, 101, 40, np.float32, LEVELS)
-    expected = explain(random_forest(4, **shape), X, n_threads=1)
+    expected = explain(random_forest(4, **shape), X, 1, interactions)
     monkeypatch.setattr(shapley, "_ENTRIES_PER_TABLE", 70)
     forest = random_forest(4, **shape)
     assert len(list(shapley.shap_plan(forest).tables())) > 3
     for matrix in X.astype(np.float64), np.asfortranarray(X), csr_array(X):
-        assert_array_equal(explain(forest, matrix, n_threads=3), expected)
-    assert_array_equal(explain(forest, X[40:41]), expected[40:41])
-    assert explain(forest, X[:0]).shape == (0, 2, 41)
+        assert_array_equal(explain(forest, matrix, 3, interactions), expected)
+    assert_array_equal(explain(forest, X[40:41], 2, interactions), expected[40:41])
+    assert explain(forest, X[:0], 2, interactions).shape == (0, 2, 41) + (41,) * interactions
 
 
 @pytest.mark.parametrize("cover", [0, np.inf])
@@ -88,6 +133,7 @@ def test_degenerate_covers_still_add_up(cover):
     forest = replace(forest, nodes=nodes)
     scores = predict(native.ThreadPool(1), forest, X)
     assert_allclose(explain(forest, X).sum(axis=2).T, scores, atol=1e-12)
+    assert_allclose(explain(forest, X, interactions=True).sum(axis=(2, 3)).T, scores, atol=1e-12)
 
 
 @pytest.mark.parametrize("forest", [Forest.empty(np.array([2.0])), random_forest(0, depth=0)])

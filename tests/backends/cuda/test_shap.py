@@ -23,8 +23,8 @@ def backend(gpus):
         yield backend
 
 
-def on_cpu(forest, X):
-    return shap_values(native.ThreadPool(1), forest, X)
+def on_cpu(forest, X, interactions=False):
+    return shap_values(native.ThreadPool(1), forest, X, interactions)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,8 @@ def test_values_equal_the_cpus(backend, shape):
     X = probing_rows(1, 300, **data)
     assert_array_equal(backend.shap_values(forest, X), on_cpu(forest, X))
     assert_array_equal(backend.shap_values(forest, X[:0]), on_cpu(forest, X[:0]))
+    for rows in X[:40], X[:0]:
+        assert_array_equal(backend.shap_values(forest, rows, True), on_cpu(forest, rows, True))
 
 
 def test_any_matrix_in_many_chunks_and_tables(backend, monkeypatch):
@@ -56,8 +58,10 @@ def test_any_matrix_in_many_chunks_and_tables(backend, monkeypatch):
         assert_array_equal(backend.shap_values(forest, matrix), expected)
     rows = np.array([70, 3, 3, 41])
     assert_array_equal(backend.shap_values(forest, on_device[rows]), expected[rows])
+    interactions = on_cpu(random_forest(2, **shape), X, True)
+    assert_array_equal(backend.shap_values(forest, on_device, True), interactions)
 
 
 def test_no_register_spills():
     log = compile_report("shap").log
-    assert log.count(" 0 bytes spill stores") == log.count("spill stores") == 2
+    assert log.count(" 0 bytes spill stores") == log.count("spill stores") == 3
