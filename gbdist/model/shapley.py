@@ -26,12 +26,14 @@ features on a path takes several. A row *follows* an edge if it takes that side 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.model.forest import Forest
+from gbdist.numerics.extension import native
 
 # These are declared in kernels/common/shap.h too.
 POINTS = 4
@@ -48,7 +50,6 @@ SHAP_PASS = np.dtype(
 # About 75 MB. A plan that fits in one table keeps it. A larger plan makes its tables anew at each
 # use, one at a time.
 _ENTRIES_PER_TABLE = 2**19
-_CACHED_RESULTS = 2**16  # Interaction values are completed about this many at a time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +170,7 @@ class ShapResult:
 
     Attributes
     ----------
-    sums : (rows, outputs, width), with the bias last. For interactions, a matrix lies flat in it.
+    sums : (rows, outputs, width). For interactions, a matrix lies flat along the last axis.
     places : where in that width each of the kernels' cells goes.
     """
 
@@ -179,23 +180,17 @@ class ShapResult:
         shape = (side, side) if interactions else (side,)
         self._values = np.zeros((n_rows, len(plan.bias), *shape))
         self.sums = self._values.reshape(n_rows, len(plan.bias), side ** len(shape))
-        self.sums[:, :, -1] = plan.bias
+        self._bias = plan.bias
         own = plan.columns.astype(np.int64) * (side + 1 if interactions else 1)
         self.places = np.concatenate([own, pairs.lower * side + pairs.higher])
 
-    def finish(self) -> NDArray[np.float64]:
-        """Mirror the pairs, and take them out of the SHAP values on the diagonal."""
-        if not len(self.pairs.lower):
-            return self._values
-        side = self._values.shape[-1]
-        matrices, diagonal = self._values.reshape(-1, side, side), np.arange(side)
-        step = 1 + _CACHED_RESULTS // side**2
-        for start in range(0, len(matrices), step):
-            block = matrices[start : start + step]
-            shap_values = block[:, diagonal, diagonal]
-            block[:, diagonal, diagonal] = 0
-            block += block.transpose(0, 2, 1).copy()
-            block[:, diagonal, diagonal] = shap_values - block.sum(axis=2)
+    def finish(self, pool: Any) -> NDArray[np.float64]:
+        """Mirror the pairs, take them out of the SHAP values on the diagonal, and add the bias."""
+        if len(self.pairs.lower):
+            matrices = self._values.reshape(-1, *self._values.shape[2:])
+            native.complete_interactions(pool, matrices, self.pairs.lower, self.pairs.higher)
+        # Last, so that the kernels' threads are the first to touch the pages.
+        self.sums[:, :, -1] = self._bias
         return self._values
 
 

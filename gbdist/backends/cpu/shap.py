@@ -19,7 +19,7 @@ def shap_values(
     """As `Backend.shap_values`."""
     plan = shap_plan(forest)
     result = ShapResult(plan, matrix.shape[0], matrix.shape[1], interactions)
-    for table in plan.tables():
+    for index, table in enumerate(plan.tables()):
         kernel = partial(
             compile_forest(forest).native.add_shap,
             passes=as_bytes(table.passes),
@@ -28,7 +28,8 @@ def shap_values(
             pair_cells=result.pairs.cells,
             places=result.places,
             width=result.sums.shape[2],
+            is_first=index == 0,
         )
         visits = len(table.entries) * (plan.depth if interactions else 1)
         run_interruptibly(kernel, pool, matrix, result.sums, visits)
-    return result.finish()
+    return result.finish(pool)

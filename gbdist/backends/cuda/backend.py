@@ -155,7 +155,7 @@ class CudaBackend:
     def shap_values(self, forest: Forest, matrix: Matrix, interactions: bool = False) -> Floats:
         from gbdist.backends.cuda.shap import shap_values
 
-        return shap_values(self.stream, forest, matrix, interactions)
+        return shap_values(self.stream, self._host.pool, forest, matrix, interactions)
 
     def close(self) -> None:
         """Never waits. The stream keeps what its unfinished work uses, for as long as it must."""

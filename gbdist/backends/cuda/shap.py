@@ -1,5 +1,7 @@
 """SHAP values on a GPU. They equal the CPU's bit for bit."""
 
+from typing import Any
+
 import numpy as np
 
 from gbdist.backends.cuda.forest import upload_forest
@@ -15,8 +17,10 @@ from gbdist.model.shapley import POINTS, ShapResult, shap_plan
 _CHUNKS_OF_MEMORY = 8
 
 
-def shap_values(stream: Stream, forest: Forest, matrix: Matrix, interactions: bool) -> Floats:
-    """As `Backend.shap_values`."""
+def shap_values(
+    stream: Stream, pool: Any, forest: Forest, matrix: Matrix, interactions: bool
+) -> Floats:
+    """As `Backend.shap_values`. The host's `pool` completes interaction values."""
     plan = shap_plan(forest)
     result = ShapResult(plan, matrix.shape[0], matrix.shape[1], interactions)
     pairs = []
@@ -46,4 +50,4 @@ def shap_values(stream: Stream, forest: Forest, matrix: Matrix, interactions: bo
             arguments = (trees, *tables, *sizes, values, sums, states, kept, *pairs)
             launch_over(stream, add_sums, n_outputs * n_rows, *arguments)
             by_place[:, result.places] = stream.download(sums)
-    return result.finish()
+    return result.finish(pool)

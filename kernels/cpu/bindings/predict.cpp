@@ -33,7 +33,7 @@ class BoundForest {
 
   void add_shap(ThreadPool& pool, const BoundMatrix& matrix, i64 begin, i64 end,
                 Output<double> result, Input<u8> passes, Input<u8> entries, Input<i64> pair_starts,
-                Input<i32> pair_cells, Input<i64> places, i64 width) const {
+                Input<i32> pair_cells, Input<i64> places, i64 width, bool is_first) const {
     check(matrix.view, begin, end, result.size(), view_.n_outputs * width);
     const ShapTable table = {records<ShapPass>(passes),
                              static_cast<i64>(passes.size() / sizeof(ShapPass)),
@@ -41,7 +41,8 @@ class BoundForest {
                              {pair_starts.data(), pair_cells.data()},
                              places.data(),
                              static_cast<i64>(places.size()),
-                             width};
+                             width,
+                             is_first};
     nb::gil_scoped_release release;
     add_shap_values(pool, view_, used_, table, matrix.view, begin, end, result.data());
   }
@@ -92,7 +93,14 @@ void bind_prediction(nb::module_& module) {
            "leaves"_a.noconvert(), "sliced"_a = false)
       .def("add_shap", &BoundForest::add_shap, "pool"_a, "matrix"_a, "begin"_a, "end"_a,
            "result"_a.noconvert(), "passes"_a, "entries"_a, "pair_starts"_a, "pair_cells"_a,
-           "places"_a, "width"_a);
+           "places"_a, "width"_a, "is_first"_a);
+  module.def(
+      "complete_interactions",
+      [](ThreadPool& pool, Output<double> matrices, Input<i64> lower, Input<i64> higher) {
+        complete_interactions(pool, matrices.data(), matrices.shape(0), matrices.shape(1),
+                              lower.data(), higher.data(), lower.size());
+      },
+      "pool"_a, "matrices"_a.noconvert(), "lower"_a, "higher"_a, WithoutGil());
 }
 
 }  // namespace gbdist

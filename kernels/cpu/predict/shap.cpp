@@ -9,6 +9,7 @@ namespace {
 
 constexpr i32 kWideBlock = 32;
 constexpr i32 kNarrowBlock = 4;  // For a few rows, which would leave most lanes of a wide one idle.
+constexpr i64 kPairsWorthAThread = 1 << 14;
 
 template <i32 kLanes>
 class BlockExplainer {
@@ -43,7 +44,11 @@ class BlockExplainer {
         }
       };
       // Going on from the sums so far makes the result independent of how passes are batched.
-      each_cell([](double cell, double& lane) { lane = cell; });
+      if (table_.is_first) {
+        std::fill(contributions_.begin(), contributions_.end(), 0.0);
+      } else {
+        each_cell([](double cell, double& lane) { lane = cell; });
+      }
       table_.n_cells > used_.size() ? run_passes<true>(begin, end) : run_passes<false>(begin, end);
       each_cell([](double& cell, double lane) { cell = lane; });
     }
@@ -93,6 +98,21 @@ void add_shap_values(ThreadPool& pool, const ForestView& forest, const UsedColum
   const bool is_few = end - begin <= 2 * kNarrowBlock * pool.size();
   const auto explain = is_few ? explain_blocks<kNarrowBlock> : explain_blocks<kWideBlock>;
   explain(pool, forest, used, table, matrix, begin, end, result);
+}
+
+void complete_interactions(ThreadPool& pool, double* matrices, i64 n_matrices, i64 side,
+                           const i64* lower, const i64* higher, i64 n_pairs) {
+  pool.for_ranges(n_matrices, 1 + kPairsWorthAThread / (n_pairs + 1), [&](i64 from, i64 to, int) {
+    for (i64 index = from; index < to; ++index) {
+      double* matrix = matrices + index * side * side;
+      for (i64 pair = 0; pair < n_pairs; ++pair) {
+        const i64 i = lower[pair], j = higher[pair];
+        const double value = matrix[j * side + i] = matrix[i * side + j];
+        matrix[i * side + i] -= value;
+        matrix[j * side + j] -= value;
+      }
+    }
+  });
 }
 
 }  // namespace gbdist
