@@ -12,7 +12,7 @@ from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import is_on_device, wait_until_written
 from gbdist.data.sources.kinds import refuse_source
 from gbdist.data.table import CategoricalFeatures, Table, read_table
-from gbdist.data.vectors import read_margins, read_vector
+from gbdist.data.vectors import read_labels, read_margins, read_vector
 
 # The fields of a `Part` that hold rows, and the user's names for them.
 ARGUMENT_NAMES = {
@@ -38,6 +38,7 @@ class Part:
     # How the fields' pandas indexes differed. `read` notes this before it drops them.
     index_mismatches: tuple[IndexMismatch, ...] = ()
     cache: Cache | None = None  # That of the `Dataset` which the rows are from.
+    first_row: int = 0  # For messages: its place in the rows that the user passed.
 
     def read(self, categorical: CategoricalFeatures) -> "Part":
         """The same rows as a `Table` and NumPy arrays. Their values are checked later."""
@@ -53,13 +54,14 @@ class Part:
         arguments = {name: getattr(self, field) for field, name in ARGUMENT_NAMES.items()}
         return Part(
             table,
-            read_vector(self.y, "y", n_rows),
+            read_labels(self.y, n_rows),
             None if self.weights is None else read_vector(self.weights, "sample_weight", n_rows),
             None if self.margins is None else read_margins(self.margins, n_rows),
             None if self.qid is None else read_vector(self.qid, "qid", n_rows),
             self.position,
             self.index_mismatches or compare_indexes(arguments),
             self.cache,
+            first_row=self.first_row,
         )
 
     def __getitem__(self, rows: Rows) -> "Part":
@@ -69,7 +71,8 @@ class Part:
 
     def share(self, rank: int, size: int) -> "Part":
         """One of `size` even, contiguous shares of a part that has been read."""
-        return self[self.X.n_rows * rank // size : self.X.n_rows * (rank + 1) // size]
+        start, stop = (self.X.n_rows * each // size for each in (rank, rank + 1))
+        return replace(self[start:stop], first_row=self.first_row + start)
 
 
 PartT = TypeVar("PartT")

@@ -1,6 +1,6 @@
 """One rank's rows of a data set, checked and encoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,9 @@ class Targets:
     not numbered.
     """
 
-    labels: NDArray[np.float64]  # Contiguous and finite; for a classifier, class codes.
+    # (rows,), or (columns, rows) for several targets or for the two bounds of a time. They are
+    # contiguous, and finite but for an upper bound. A classifier's are class codes.
+    labels: NDArray[np.float64]
     # (global start, length) of each stretch of consecutive rows, in local order.
     runs: NDArray[np.int64]
     total_rows: int  # Over all ranks; at least 1.
@@ -27,11 +29,19 @@ class Targets:
 
     @property
     def n_rows(self) -> int:
-        return len(self.labels)
+        return self.labels.shape[-1]
+
+    def column(self, output: int) -> "Targets":
+        """One of several targets by itself. If there is only one, all outputs share it."""
+        if self.labels.ndim == 1:
+            return self
+        margins = None if self.margins is None else self.margins[output : output + 1]
+        return replace(self, labels=self.labels[output], margins=margins)
 
     def residuals(self, output: int = 0) -> NDArray[np.float64]:
-        """The labels less this output's margins, if there are any."""
-        return self.labels if self.margins is None else self.labels - self.margins[output]
+        """This output's labels less its margins, if there are any."""
+        labels = self.column(output).labels
+        return labels if self.margins is None else labels - self.margins[output]
 
     def start_scores(self, base_score: NDArray[np.float64]) -> NDArray[np.float64]:
         """The raw scores before any tree: (outputs, rows) margins, or else (outputs, 1)."""

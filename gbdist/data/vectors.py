@@ -11,6 +11,22 @@ from gbdist.data.columns import CategoricalColumn, Column, as_categories, as_num
 from gbdist.data.device import download, is_on_device
 from gbdist.data.frames import open_series
 
+BOUNDS_FROM_EVENTS = (
+    "From times and events, make y = numpy.column_stack([time, numpy.where(event, time, "
+    "numpy.inf)])."
+)
+
+
+class BadRowError(ValueError):
+    """Its arguments are the text before a row's number, that number, and the text after it."""
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.args))
+
+    def counted_from(self, first_row: int) -> ValueError:
+        before, row, after = self.args
+        return ValueError(f"{before}{first_row + row}{after}")
+
 
 def _to_array(values: Any, name: str) -> np.ndarray:
     if is_on_device(values):
@@ -45,6 +61,18 @@ def read_vector(values: Any, name: str, n_rows: int) -> np.ndarray:
     return _with_length(array, name, n_rows)
 
 
+def read_labels(values: Any, n_rows: int) -> np.ndarray:
+    """y as (rows,), or as (rows, columns) if it has several."""
+    array = _to_array(values, "y")
+    if array.ndim == 2 and array.shape[1] > 1:
+        return _with_length(array, "y", n_rows)
+    return read_vector(array, "y", n_rows)
+
+
+def count_columns(y: Column) -> int:
+    return y.shape[1] if isinstance(y, np.ndarray) and y.ndim == 2 else 1
+
+
 def _warn_of_column_vector() -> None:
     from sklearn.exceptions import DataConversionWarning
 
@@ -76,34 +104,74 @@ def _with_length(array: np.ndarray, name: str, n_rows: int) -> np.ndarray:
 
 def finite_numbers(array: Column, name: str) -> NDArray[np.float64]:
     """The values as contiguous float64."""
+    floats = _numbers(array, name)
+    _refuse_rows(~np.isfinite(floats), floats, name)
+    return floats
+
+
+def _numbers(array: Column, name: str) -> NDArray[np.float64]:
     if isinstance(array, CategoricalColumn):
         array = as_numbers(array, name)
     column = read_column(array.ravel(), name)
     if array.dtype.kind in "mM":
         raise TypeError(f"{name} holds times. Convert them to numbers in the unit that you want.")
-    floats = np.ascontiguousarray(as_numbers(column, name), np.float64).reshape(array.shape)
-    _refuse_rows(~np.isfinite(floats), floats, name)
-    return floats
+    return np.ascontiguousarray(as_numbers(column, name), np.float64).reshape(array.shape)
+
+
+def refuse_labels(is_bad: NDArray[np.bool_], labels: np.ndarray, needs: str, remedy: str) -> None:
+    """Name the first bad label. `is_bad` is for each label, or for each row of them."""
+    if is_bad.any():
+        place = np.unravel_index(is_bad.argmax(), is_bad.shape)
+        before = f"{needs}, but y holds {labels[place].tolist()} in row "
+        column = f", column {place[1]}" if len(place) > 1 else ""
+        raise BadRowError(before, int(place[0]), f"{column}. {remedy}")
+
+
+def read_time_bounds(y: Column) -> NDArray[np.float64]:
+    """The (rows, 2) lower and upper bounds of times, from those or from (event, time) records."""
+    if isinstance(y, np.ndarray) and len(fields := y.dtype.names or ()) == 2:
+        if y.dtype[0].kind != "b":
+            raise TypeError(
+                f"The first field of y, {fields[0]!r}, must be a boolean that tells whether the "
+                f"event was seen, and the second its time; got {y.dtype}."
+            )
+        times = finite_numbers(y[fields[1]], "y")
+        bounds = np.column_stack([times, np.where(y[fields[0]], times, np.inf)])
+    elif count_columns(y) == 2:
+        bounds = _numbers(y, "y")
+    else:
+        raise ValueError(
+            f"y must have 2 columns, the lower and upper bound of each time; got "
+            f"{count_columns(y)}. {BOUNDS_FROM_EVENTS}"
+        )
+    lower, upper = bounds.T
+    for is_bad, needs, remedy in (
+        (
+            ~np.isfinite(lower) | np.isnan(upper),
+            "A time needs a finite lower bound and an upper bound",
+            "For an unknown bound, give 0 as the lower or numpy.inf as the upper.",
+        ),
+        (lower < 0, "A time cannot be negative", "For an unknown lower bound, give 0."),
+        (lower > upper, "A time's lower bound cannot be above its upper", BOUNDS_FROM_EVENTS),
+    ):
+        refuse_labels(is_bad, bounds, needs, remedy)
+    return bounds + 0.0
 
 
 def _refuse_rows(is_bad: NDArray[np.bool_], values: np.ndarray, name: str) -> None:
     if is_bad.any():
         place = tuple(np.argwhere(is_bad)[0])
         what = "infinity" if values.dtype.kind == "f" and np.isinf(values[place]) else "NaN"
-        raise ValueError(
-            f"Input {name} contains {what}, first in row {place[0]}. "
-            "Drop such rows, or give them a value."
-        )
+        before = f"Input {name} contains {what}, first in row "
+        raise BadRowError(before, int(place[0]), ". Drop such rows, or give them a value.")
 
 
 def check_weights(array: np.ndarray) -> NDArray[np.float64]:
     weights = finite_numbers(array, "sample_weight")
     if weights.min(initial=0) < 0:
         row = int(np.argmax(weights < 0))
-        raise ValueError(
-            f"Negative values in sample_weight: row {row} has {weights[row]:g}. "
-            "A weight must be 0 or more."
-        )
+        after = f" has {weights[row]:g}. A weight must be 0 or more."
+        raise BadRowError("Negative values in sample_weight: row ", row, after)
     return weights
 
 

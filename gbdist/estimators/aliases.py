@@ -30,7 +30,10 @@ PARAMETERS = _by_alias(
         "quantile": "quantile_alpha",
         "tweedie_power": "tweedie_variance_power variance_power power",
         "huber_delta": "huber_slope",
-        "class_weight": "scale_pos_weight is_unbalance class_weights auto_class_weights",
+        "class_weight": "is_unbalance class_weights auto_class_weights",
+        "expectile": "expectile_alpha",
+        "aft_distribution": "aft_loss_distribution",
+        "aft_scale": "aft_loss_distribution_scale",
         "max_depth": "depth",
         "max_leaves": "num_leaves max_leaf_nodes num_leaf",
         "max_bin": "max_bins border_count",
@@ -73,6 +76,10 @@ OBJECTIVES = _by_alias(
         "poisson": "count:poisson",
         "gamma": "reg:gamma",
         "tweedie": "reg:tweedie",
+        "expectile": "reg:expectileerror",
+        "cross_entropy": "reg:logistic xentropy crossentropy",
+        "aft": "survival:aft survivalaft",
+        "cox": "survival:cox coxph",
         "log_loss": "binary:logistic multi:softprob multi:softmax binary multiclass logloss",
         "lambdarank": "rank:ndcg rank:pairwise rank:map rank_xendcg yetirank",
     }
@@ -88,6 +95,10 @@ METRICS = _by_alias(
         "tweedie_deviance": "tweedie tweedie-nloglik",
         "log_loss": "logloss mlogloss binary_logloss multi_logloss neg_log_loss",
         "error": "merror binary_error multi_error accuracy",
+        "mape": "neg_mean_absolute_percentage_error",
+        "cross_entropy": "xentropy",
+        "aft_nll": "aft-nloglik",
+        "cox_nll": "cox-nloglik",
         "auc": "roc_auc",
         "average_precision": "aucpr prauc",
     }
@@ -97,9 +108,6 @@ METRICS = _by_alias(
 _ADVICE = _for_each_name(
     {
         "alpha": "That is XGBoost's alpha. For LightGBM's, use quantile or huber_delta.",
-        "scale_pos_weight": (
-            "For scale_pos_weight=w, give class_weight={0: 1, 1: w}, keyed by your two classes."
-        ),
         "is_unbalance auto_class_weights": "Give class_weight='balanced'.",
         "class_weights": "Give a dict from each class to its weight.",
         "num_leaves num_leaf max_leaf_nodes": (
@@ -157,6 +165,7 @@ _INSTEAD = _for_each_name(
         "booster boosting boosting_type": (
             "Leave it out if you want gradient-boosted trees, the only kind of model here."
         ),
+        "multi_strategy": "Leave it out. Each column of y gets trees of its own.",
         "deterministic": "Leave it out. Every fit is deterministic.",
         "importance_type": "Leave it out, and call importances(kind) on the fitted estimator.",
         "keep_training_booster force_col_wise force_row_wise validate_parameters": (
@@ -174,8 +183,9 @@ _HOMES = _by_alias(
         "an argument of fit": "sample_weight base_margin eval_set sample_weight_eval_set "
         "base_margin_eval_set comm",
         "an argument of GBDistRanker.fit": "qid eval_qid",
-        "a parameter of GBDistClassifier": "class_weight",
-        "a parameter of GBDistRegressor": "quantile tweedie_power huber_delta",
+        "a parameter of GBDistClassifier": "class_weight scale_pos_weight",
+        "a parameter of GBDistRegressor": "quantile tweedie_power huber_delta expectile",
+        "a parameter of GBDistSurvival": "aft_distribution aft_scale",
     }
 )
 

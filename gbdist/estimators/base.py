@@ -1,4 +1,4 @@
-"""What the three estimators share: their parameters, the fit, and the use of its model."""
+"""What the estimators share: their parameters, the fit, and the use of its model."""
 
 import mmap
 import os
@@ -108,8 +108,9 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         ----------
         X : array, frame, sparse matrix, device array, Dask collection or Dataset
             The features, with NaN or null for a missing value.
-        y : array-like of shape (n_samples,)
-            The labels. A `Dataset` brings its own, and its weights and margins too.
+        y : array-like of shape (n_samples,) or (n_samples, n_columns)
+            The labels. Columns are a regressor's targets, a classifier's labels as 0 and 1, or
+            the bounds of a survival time. A `Dataset` brings its own, with weights and margins.
         sample_weight : array-like of shape (n_samples,), optional
             Finite, and not negative. A row of weight 0 counts as absent.
         eval_set : list of (X, y) or of Dataset, optional
@@ -262,8 +263,9 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         Returns
         -------
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
-            Values, classes or ranking scores. Several quantiles, and the raw scores of more than
-            two classes, take a column each. It is lazy if X is a Dask collection.
+            Values, classes, ranking scores, times or hazard ratios. Several targets, labels or
+            quantiles take a column each, as do the raw scores of more than two classes. It is
+            lazy if X is a Dask collection.
         """
         form = RAW_SCORES if output_margin else self._predicted()
         return self._score(form, X, base_margin, output_type)

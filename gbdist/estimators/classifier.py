@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
+from sklearn.utils import Tags
 
 from gbdist.data.shard import Part
 from gbdist.estimators.base import GBDistEstimator
@@ -31,7 +32,8 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
     Attributes
     ----------
     classes_ : ndarray
-        The labels of all ranks' training rows, sorted.
+        The labels of all ranks' training rows, sorted. With several labels, each has a row of
+        0 and 1.
     <attributes>
 
     Examples
@@ -45,10 +47,17 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
 
     objective: str | Callable[..., Any] = "log_loss"
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
     @property
     def classes_(self) -> np.ndarray:
         """The labels of all ranks' training rows, sorted."""
-        return np.asarray(self._fitted().classes)
+        model = self._fitted()
+        classes = np.asarray(model.classes)
+        return classes if model.n_targets == 1 else np.tile(classes, (model.n_targets, 1))
 
     def predict_proba(
         self, X: Any, *, base_margin: Any = None, output_type: OutputType = "numpy"
@@ -63,7 +72,8 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         Returns
         -------
         ndarray of shape (n_samples, n_classes)
-            In the order of `classes_`. It is lazy if X is a Dask collection.
+            In the order of `classes_`; with several labels, the probability of each. It is lazy
+            if X is a Dask collection.
         """
         return self._score(self._probabilities(), X, base_margin, output_type)
 
@@ -125,13 +135,14 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         Returns
         -------
         float
-            The weighted share of the rows whose class is predicted.
+            The weighted share of the rows whose class is predicted, or all of whose labels are.
         """
         predicted, rows = predict_for_score(self, Part(X, y, sample_weight))
         return float(accuracy_score(rows.y, predicted, sample_weight=rows.weights))
 
     def _predicted(self) -> ResultForm:
-        return ResultForm(classes=self.classes_)
+        model = self._fitted()
+        return ResultForm(classes=model.classes, n_labels=model.n_targets)
 
     def _probabilities(self) -> ResultForm:
         model = self._fitted()

@@ -74,16 +74,16 @@ def cv(
 
     Parameters
     ----------
-    estimator : GBDistRegressor, GBDistClassifier or GBDistRanker
+    estimator : GBDistRegressor, GBDistClassifier, GBDistRanker or GBDistSurvival
         It gives the parameters, and is left as it is. `warm_start`, `validation_fraction` and
         `checkpoint_dir` are not used. Callbacks see the folds' mean.
     X : array, frame, sparse matrix, device array, Dask collection or Dataset
         A `Dataset` also brings labels, weights, margins and queries.
-    y : array-like of shape (n_samples,), optional
+    y : array-like of shape (n_samples,) or (n_samples, n_columns), optional
         The labels, unless X is a `Dataset`.
     cv : int, splitter or iterable of (train, test), default=5
-        As in scikit-learn. A number of folds is stratified for a classifier, keeps groups whole,
-        and does not shuffle. Rows keep their order within a fold.
+        As in scikit-learn. A number of folds is stratified for one column of classes, keeps
+        groups whole, and does not shuffle. Rows keep their order within a fold.
     groups : array-like of shape (n_samples,) or str, optional
         Each row's group or, for a `Dataset`, the name of that column, which is then no feature.
         A ranker's groups are its queries.
@@ -111,7 +111,7 @@ def cv(
     given = {field.name: getattr(estimator, field.name) for field in fields(estimator)} | _IGNORED
     with warning_once(Group(None)):
         rows = _with_groups(labelled_rows(Part(X, y)), groups, task)
-        folds = _splitter(cv, task, rows.qid is not None)
+        folds = _splitter(cv, task)
         if folds is cv and isinstance(rows, Part) and not engines.is_lazy(X):
             folds = _listed(cv.split(X, y, groups))  # It may look at X.
         params = replace(make_train_params(task, given, None), folds=folds)
@@ -135,7 +135,7 @@ def _with_groups(rows: Part | Dataset, groups: Any, task: Task) -> Part | Datase
     return replace(rows, qid=groups)
 
 
-def _splitter(cv: Any, task: Task, has_groups: bool) -> Any:
+def _splitter(cv: Any, task: Task) -> Any:
     if hasattr(cv, "split") and not isinstance(cv, str):
         return cv
     if isinstance(cv, Iterable) and not isinstance(cv, str):
@@ -147,9 +147,22 @@ def _splitter(cv: Any, task: Task, has_groups: bool) -> Any:
         )
     if int(cv) > MAX_FOLDS:
         raise ValueError(TOO_MANY_FOLDS)
-    if has_groups:
-        return (StratifiedGroupKFold if task == "classification" else GroupKFold)(cv)
-    return (StratifiedKFold if task == "classification" else KFold)(cv)
+    return _NumberOfFolds(int(cv), task)
+
+
+@dataclass(frozen=True)
+class _NumberOfFolds:
+    """Chooses its splitter where y is at hand, since several labels can't be stratified."""
+
+    n_folds: int
+    task: Task
+
+    def split(self, X: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> Iterable[Any]:
+        if self.task == "classification" and y.ndim == 1:
+            kind = StratifiedKFold if groups is None else StratifiedGroupKFold
+        else:
+            kind = KFold if groups is None else GroupKFold
+        return kind(self.n_folds).split(X, y, groups)
 
 
 def _listed(pairs: Iterable[Any]) -> Any:

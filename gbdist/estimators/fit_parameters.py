@@ -18,7 +18,6 @@ from gbdist.training.parameter_checks import (
 )
 from gbdist.training.params import (
     MAX_THREADS,
-    RegressionParams,
     RunConfig,
     TrainParams,
     check_values,
@@ -61,8 +60,9 @@ def make_run_config(given: Mapping[str, Any]) -> RunConfig:
 
 def _check_names(params: TrainParams) -> None:
     objective, names = params.objective, objective_names(params.task)
-    if not (callable(objective) or (isinstance(objective, str) and objective in names)):
-        wanted = f"{', '.join(map(repr, names))} or a callable for {params.task}"
+    may_call = params.task != "survival"  # Its curves and its score depend on the loss.
+    if not (objective in names if isinstance(objective, str) else may_call and callable(objective)):
+        wanted = f"{', '.join(map(repr, names))}{' or a callable' * may_call} for {params.task}"
         refuse("objective", wanted, objective, _hint(objective, aliases.OBJECTIVES))
     for metric in params.eval_metric or ():
         if hint := _hint(metric, aliases.METRICS):
@@ -70,11 +70,14 @@ def _check_names(params: TrainParams) -> None:
 
 
 def _warn_of_idle_parameters(params: TrainParams) -> None:
-    metrics, defaults = params.eval_metric or (), check_values(RegressionParams, {})
+    metrics, defaults = params.eval_metric or (), check_values(TrainParams, {})
     for name, objective, metric in (
         ("quantile", "quantile", "pinball"),
         ("tweedie_power", "tweedie", "tweedie_deviance"),
         ("huber_delta", "huber", "huber"),
+        ("expectile", "expectile", "expectile"),
+        ("aft_distribution", "aft", "aft_nll"),
+        ("aft_scale", "aft", "aft_nll"),
     ):
         is_used = params.objective == objective or metric in metrics
         if getattr(params, name) != defaults[name] and not is_used:

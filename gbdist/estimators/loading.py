@@ -6,12 +6,17 @@ from gbdist.estimators import saved_settings
 from gbdist.estimators.classifier import GBDistClassifier
 from gbdist.estimators.ranker import GBDistRanker
 from gbdist.estimators.regressor import GBDistRegressor
+from gbdist.estimators.survival import GBDistSurvival
 from gbdist.model import file
 
-_BY_TASK = {kind._task: kind for kind in (GBDistRegressor, GBDistClassifier, GBDistRanker)}
+_BY_TASK = {
+    kind._task: kind for kind in (GBDistRegressor, GBDistClassifier, GBDistRanker, GBDistSurvival)
+}
 
 
-def load_model(path: str | os.PathLike[str]) -> GBDistRegressor | GBDistClassifier | GBDistRanker:
+def load_model(
+    path: str | os.PathLike[str],
+) -> GBDistRegressor | GBDistClassifier | GBDistRanker | GBDistSurvival:
     """Read a file that `save_model` wrote. No code in it is run, and no GPU is needed.
 
     Parameters
@@ -21,7 +26,7 @@ def load_model(path: str | os.PathLike[str]) -> GBDistRegressor | GBDistClassifi
 
     Returns
     -------
-    GBDistRegressor, GBDistClassifier or GBDistRanker
+    GBDistRegressor, GBDistClassifier, GBDistRanker or GBDistSurvival
         Fitted, and with the parameters of its fit, except that callables are only named. A new
         fit does not use the file's `checkpoint_dir`, GPUs or workers until you set them again.
 

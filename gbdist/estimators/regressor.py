@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import d2_pinball_score, r2_score
+from sklearn.utils import Tags
 
 from gbdist.data.shard import Part
 from gbdist.estimators.base import GBDistEstimator
@@ -24,7 +25,7 @@ class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
     ----------
     objective : str or callable, default="squared_error"
         "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie",
-        or ``f(y, raw_score) -> (gradient, hessian)``.
+        "expectile", "cross_entropy", or ``f(y, raw_score) -> (gradient, hessian)``.
     <parameters>
 
     Attributes
@@ -42,6 +43,11 @@ class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
 
     objective: str | Callable[..., Any] = "squared_error"
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Score the predictions: 1 is perfect, and 0 is as good as the best constant.
 
@@ -53,12 +59,13 @@ class GBDistRegressor(RegressorMixin, RegressionParams, GBDistEstimator):
         Returns
         -------
         float
-            R², or for several quantiles the mean of their D² scores of the pinball loss.
+            R², as a mean over any targets. For several quantiles, the mean of their D² scores of
+            the pinball loss.
         """
         model = self._fitted()
         predicted, rows = predict_for_score(self, Part(X, y, sample_weight))
         y, sample_weight = rows.y, rows.weights
-        if model.forest.n_outputs == 1:
+        if model.link != "sorted":
             return float(r2_score(y, predicted, sample_weight=sample_weight))
         columns = zip(np.asarray(predicted).T, model.parameters["quantile"], strict=True)
         scores = [d2_pinball_score(y, p, sample_weight=sample_weight, alpha=q) for p, q in columns]

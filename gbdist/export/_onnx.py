@@ -32,7 +32,7 @@ def to_onnx(estimator: Any, *, dtype: DTypeLike = "float64") -> "ModelProto":
 
     Parameters
     ----------
-    estimator : GBDistRegressor, GBDistClassifier or GBDistRanker
+    estimator : GBDistRegressor, GBDistClassifier, GBDistRanker or GBDistSurvival
     dtype : {"float64", "float32"}, default="float64"
         The type of the graph's input. The trees work in float64 either way.
 
@@ -64,6 +64,8 @@ def to_onnx(estimator: Any, *, dtype: DTypeLike = "float64") -> "ModelProto":
     scores = _add_trees(graph, model, _add_input(graph, model, dtype))
     if model.classes is None:
         _add_prediction(graph, model, scores)
+    elif model.n_targets > 1:
+        _add_labels(graph, model.classes, model.n_targets, scores)
     else:
         _add_classes(graph, model.classes, model.link, scores)
     graph.output("raw_score", scores, np.float64, model.forest.n_outputs)
@@ -259,9 +261,23 @@ def _add_prediction(graph: _GraphBuilder, model: Model, scores: str) -> None:
     n_outputs = model.forest.n_outputs
     if model.link == "exp":
         scores = graph.add("Exp", scores)
+    elif model.link == "sigmoid":
+        scores = _add_sigmoid(graph, scores)
     elif model.link == "sorted":
         scores = graph.add("TopK", scores, np.array([n_outputs]), axis=1, largest=0)
     graph.output("prediction", scores, np.float64, n_outputs)
+
+
+def _add_sigmoid(graph: _GraphBuilder, scores: str) -> str:
+    """Written out, since a runtime's own Sigmoid may lose the lower tail."""
+    powers = graph.add("Exp", graph.add("Neg", scores))
+    return graph.add("Reciprocal", graph.add("Add", powers, np.array(1.0)))
+
+
+def _add_labels(graph: _GraphBuilder, classes: np.ndarray, n_labels: int, scores: str) -> None:
+    present = graph.cast(graph.add("Greater", scores, np.array(0.0)), classes.dtype)
+    graph.output("label", present, classes.dtype, n_labels)
+    graph.output("probabilities", _add_sigmoid(graph, scores), np.float64, n_labels)
 
 
 def _add_classes(graph: _GraphBuilder, classes: np.ndarray, link: str, scores: str) -> None:

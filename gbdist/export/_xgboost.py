@@ -53,7 +53,7 @@ def to_xgboost(estimator: Any, path: FilePath, *, category_names: bool = True) -
 
     Parameters
     ----------
-    estimator : GBDistRegressor, GBDistClassifier or GBDistRanker
+    estimator : GBDistRegressor, GBDistClassifier, GBDistRanker or GBDistSurvival
     path : str or path-like
         XGBoost goes by the extension, so end it with ``.json``. It is written atomically.
     category_names : bool, default=True
@@ -102,7 +102,7 @@ def _document(model: Model, category_names: bool, differences: list[str]) -> dic
     n_classes = forest.n_outputs if model.link == "softmax" else 0
     kind = {"regression": "regressor", "classification": "classifier", "ranking": "ranker"}
     attributes = {
-        "scikit_learn": json.dumps({"_estimator_type": kind[model.task]}),
+        "scikit_learn": json.dumps({"_estimator_type": kind.get(model.task, "regressor")}),
         "gbdist_fingerprint": model.fingerprint(),
     }
     types = ["c" if schema.categories.get(key) else "float" for key in range(schema.n_features)]
@@ -174,7 +174,16 @@ def _objective(model: Model) -> dict[str, Any]:
     if model.link == "softmax":
         return {"name": "multi:softprob", "softmax_multiclass_param": {"num_class": str(n_outputs)}}
     if model.link == "sigmoid":
-        return {"name": "binary:logistic", "reg_loss_param": {}}
+        kind = "reg" if model.classes is None else "binary"
+        return {"name": f"{kind}:logistic", "reg_loss_param": {}}
+    if name == "cox":
+        return {"name": "survival:cox"}
+    if name == "aft":
+        noise = {
+            "aft_loss_distribution": model.parameters.get("aft_distribution", "normal"),
+            "aft_loss_distribution_scale": str(model.parameters.get("aft_scale", 1.0)),
+        }
+        return {"name": "survival:aft", "aft_loss_param": noise}
     if model.link == "exp" and name == "gamma":
         return {"name": "reg:gamma", "reg_loss_param": {}}
     if model.link == "exp" and name == "tweedie":
@@ -182,7 +191,7 @@ def _objective(model: Model) -> dict[str, Any]:
         return {"name": "reg:tweedie", "tweedie_regression_param": power}
     if model.link == "exp":
         return {"name": "count:poisson", "poisson_regression_param": {}}
-    if model.link == "sorted" or name == "quantile":
+    if model.link == "sorted" or (name == "quantile" and n_outputs == 1):
         given = model.parameters.get("quantile")
         quantiles = {"quantile_alpha": json.dumps(sorted(np.ravel(given or 0.5).tolist()))}
         return {"name": "reg:quantileerror", "quantile_loss_param": quantiles}

@@ -12,7 +12,7 @@ from gbdist.model.forest import NODE, STATISTIC_CUT, Forest
 from gbdist.model.model import History, Link, Model, Task
 from gbdist.model.tree_checks import MAX_FEATURES, check_forest, require
 
-MODEL_FORMAT = FileFormat("model", b"GBDISTMD", 2)
+MODEL_FORMAT = FileFormat("model", b"GBDISTMD", 3)
 
 _SECTIONS: dict[str, np.dtype] = {
     "base_score": np.dtype("<f8"),
@@ -51,9 +51,10 @@ def to_bytes(model: Model) -> bytes:
     }
     if model.schema.n_rows is not None:
         metadata["n_rows"] = model.schema.n_rows
-    return MODEL_FORMAT.encode(
-        metadata, forest_sections(model.forest), forest_version(model.forest)
-    )
+    sections = forest_sections(model.forest)
+    if model.baseline is not None:
+        sections["baseline"] = np.asarray(model.baseline, "<f8").tobytes()
+    return MODEL_FORMAT.encode(metadata, sections, model_version(model))
 
 
 def from_bytes(data: bytes | memoryview, source: str = "The data") -> Model:
@@ -70,12 +71,16 @@ def forest_sections(forest: Forest) -> dict[str, bytes]:
     }
 
 
-def forest_version(forest: Forest) -> int:
-    """The oldest format version that holds the forest, so that older releases can read it.
+def model_version(model: Model) -> int:
+    """The oldest format version that holds the model, so that older releases can read it.
 
     A reader of version 1 would skip the statistic cuts, and silently resume to another model.
+    One of version 2 would refuse the newer tasks as invalid, or score and export them wrongly.
     """
-    return 2 if len(forest.statistic_cuts) else 1
+    predicts_shares = (model.task, model.link) == ("regression", "sigmoid")
+    if model.task == "survival" or model.n_targets > 1 or predicts_shares:
+        return 3
+    return 2 if len(model.forest.statistic_cuts) else 1
 
 
 def read_forest(contents: Contents, n_features: int = MAX_FEATURES) -> Forest:
@@ -143,9 +148,20 @@ def _read_model(contents: Contents) -> Model:
     require(_is_index(start, forest.n_rounds + 1), "its patience starts after its last round")
     require(isinstance(digest, str | None), "its training digest must be text")
     parameters = metadata["parameters"]
-    return Model(
-        forest, task, link, schema, classes, parameters, history, best, sparse, start, digest
+    later = sparse, start, digest, _read_baseline(contents)
+    return Model(forest, task, link, schema, classes, parameters, history, best, *later)
+
+
+def _read_baseline(contents: Contents) -> np.ndarray | None:
+    if (section := contents.sections.get("baseline")) is None:
+        return None
+    require(len(section) > 0 and len(section) % 16 == 0, "its baseline has a partial record")
+    baseline = np.frombuffer(section, "<f8").reshape(-1, 2).copy()
+    require(
+        np.isfinite(baseline).all() and (baseline[1:, 0] > baseline[:-1, 0]).all(),
+        "its baseline must be finite, and in order of time",
     )
+    return baseline
 
 
 def _read_schema(metadata: dict[str, Any]) -> Schema:
@@ -173,8 +189,9 @@ def _read_schema(metadata: dict[str, Any]) -> Schema:
 
 def _check_outputs(task: str, link: str, classes: np.ndarray | None, n_outputs: int) -> None:
     require((classes is not None) == (task == "classification"), "only classifiers have classes")
+    require(task != "survival" or (link, n_outputs) == ("exp", 1), "survival has one exp output")
     if classes is not None:
-        binary = link == "sigmoid" and n_outputs == 1 and len(classes) <= 2
+        binary = link == "sigmoid" and (len(classes) == 2 or len(classes) == n_outputs == 1)
         require(
             binary or (link == "softmax" and n_outputs == len(classes)),
             "its classes, link and outputs don't agree",

@@ -12,7 +12,7 @@ from gbdist.data.schema import Schema
 from gbdist.model import plain
 from gbdist.model.forest import Forest
 
-Task = Literal["regression", "classification", "ranking"]
+Task = Literal["regression", "classification", "ranking", "survival"]
 Link = Literal["identity", "exp", "sigmoid", "softmax", "sorted"]
 History = dict[str, dict[str, list[float]]]
 
@@ -37,6 +37,14 @@ class Model:
     # or parameters last changed, and a digest of those rows.
     patience_start: int = 0
     training_digest: str | None = None
+    # Only for Cox: (times, 2) event times, and the logarithm of the cumulative hazard up to each
+    # at a raw score of 0.
+    baseline: np.ndarray | None = None
+
+    @property
+    def n_targets(self) -> int:
+        """The targets, or a classifier's labels, that have an output of their own."""
+        return 1 if self.link in ("softmax", "sorted") else self.forest.n_outputs
 
     @property
     def n_rounds(self) -> int:
@@ -58,8 +66,8 @@ class Model:
         """The SHA-256, in hexadecimal, of what determines predictions.
 
         That is the splits and leaf values up to the best round, the base score, the link, the
-        number of features, their categories, and the classes. Feature names, parameters, history
-        and the nodes' gains, covers and counts are left out.
+        number of features, their categories, the classes and any baseline hazard. Feature names,
+        parameters, history and the nodes' gains, covers and counts are left out.
         """
         forest = self.best_forest
         categories = [
@@ -70,6 +78,8 @@ class Model:
         digest = hashlib.sha256(plain.dumps([self.link, sizes, categories, classes]))
         for array in _deciding_arrays(forest):
             digest.update(array.tobytes())
+        if self.baseline is not None:
+            digest.update(self.baseline.tobytes())
         return digest.hexdigest()
 
     def __repr__(self) -> str:

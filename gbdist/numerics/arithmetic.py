@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gbdist.numerics import Floats, Integers
-from gbdist.numerics.extension import native
+from gbdist.numerics.extension import as_bytes, native
 
 EXACT_LIMBS = 67  # kExactLimbs in kernels/common/exact_sum.h.
 
@@ -39,6 +39,14 @@ def sigmoid(values: ArrayLike) -> Floats:
 def softmax(scores: Floats) -> Floats:
     """Probabilities from (classes, rows) scores."""
     return _map(native.softmax, scores)
+
+
+def loss_derivatives(loss: np.ndarray, labels: Floats, scores: Floats) -> tuple[Floats, Floats]:
+    """One output's gradients and hessians, for a LOSS record that needs nothing else."""
+    gradients, hessians = np.empty((2, len(scores)))
+    given = (np.ascontiguousarray(each, np.float64) for each in (labels, scores))
+    native.loss_derivatives(as_bytes(loss), *given, gradients, hessians)
+    return gradients, hessians
 
 
 def fixed_point_weights(weights: ArrayLike) -> Integers:

@@ -15,6 +15,7 @@ from gbdist.training.evaluation import Evaluation
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState, Callback, Observer, RoundState
+from gbdist.training.survival.baseline import find_baseline
 from gbdist.training.tree.forest_builder import ForestBuilder
 from gbdist.training.warm_start import find_patience_start, training_digest, why_nothing_was_gained
 
@@ -63,6 +64,9 @@ def boost(
     if params.early_stopping_rounds is not None:
         digest = training_digest(data, binned, booster.trainer.scores(), backend)
         result = replace(result, training_digest=digest)
+    if params.objective == "cox":
+        baseline = find_baseline(params, data, binned, result, booster.trainer, backend)
+        result = replace(result, baseline=baseline)
     if reason := why_nothing_was_gained(params, result, evaluation.has_stopped):
         warn(reason)
     if params.init_model and params.init_model.forest.n_rounds == result.forest.n_rounds:

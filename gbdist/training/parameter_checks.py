@@ -143,6 +143,12 @@ def class_weight(name: str, value: Any) -> Any:
     return {to_level(k, name): NON_NEGATIVE(f"{name}[{k!r}]", v) for k, v in value.items()}
 
 
+def noise(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value in ("normal", "logistic", "extreme")):
+        refuse(name, "'normal', 'logistic' or 'extreme'", value)
+    return value
+
+
 def callbacks(name: str, value: Any) -> tuple[Callable[..., Any], ...]:
     functions = _listed(value)
     if functions is None or not all(map(callable, functions)):

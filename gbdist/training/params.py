@@ -159,6 +159,27 @@ class RegressionParams:
         POSITIVE,
         'float: For "huber": the residual, in the unit of y, at which the loss turns linear.',
     )
+    expectile: float = parameter(
+        0.5,
+        Interval(float, 0, 1, "()"),
+        'float: For "expectile": the weight of squared errors where y is above the prediction. '
+        "The others get 1 less that.",
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SurvivalParams:
+    aft_distribution: Literal["normal", "logistic", "extreme"] = parameter(
+        "normal",
+        checks.noise,
+        '{"normal", "logistic", "extreme"}: For "aft": the noise in the logarithm of a time. '
+        "Times are then log-normal, log-logistic or Weibull.",
+    )
+    aft_scale: float = parameter(
+        1.0,
+        Interval(float, 1e-3, 1e3),
+        'float: For "aft": the scale of that noise, which sets the width of the survival curves.',
+    )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -169,10 +190,16 @@ class ClassificationParams:
         'dict or "balanced": A factor on the weight of each class\'s rows. "balanced" makes all '
         "classes weigh the same.",
     )
+    scale_pos_weight: float | None = parameter(
+        None,
+        Interval(float, 0, closed="()", optional=True),
+        "float: A factor on the weight of the second of two classes. With several labels, it "
+        "weighs a row in the loss of each label that the row has.",
+    )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TrainParams(ClassificationParams, RegressionParams, CommonParams):
+class TrainParams(SurvivalParams, ClassificationParams, RegressionParams, CommonParams):
     """What decides the model. It is the same on all ranks."""
 
     task: Task

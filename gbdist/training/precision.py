@@ -143,11 +143,15 @@ def _range_of(data: TrainingData) -> tuple[float, float]:
     if objective.task == "regression" and objective.bounds is None:
         # The link of a callable is unknown.
         is_linear = objective.link == "identity" and not isinstance(objective, CustomObjective)
-        labels = _Spread.of(train.residuals() if is_linear else train.labels, train, group)
-        bits = _bits_between(labels.finest_scale, labels.width)
-        step = min(_NEGLIGIBLE_SHARE * labels.finest_scale, 1e300 if is_linear else step)
-        if train.margins is not None and objective.link == "exp":
-            bits += _Spread.of(train.margins[0], train, group).width / math.log(2)
+        step, spans = 1e300 if is_linear else step, []
+        for own in map(train.column, range(objective.n_targets)):
+            labels = _Spread.of(own.residuals() if is_linear else own.labels, train, group)
+            span: float = _bits_between(labels.finest_scale, labels.width)
+            step = min(_NEGLIGIBLE_SHARE * labels.finest_scale, step)
+            if own.margins is not None and objective.link == "exp":
+                span += _Spread.of(own.margins[0], train, group).width / math.log(2)
+            spans.append(span)
+        bits = max(spans)
     if train.weights is not None:
         weights = _Spread.of(train.weights, train, group)
         bits += _bits_between(weights.low_value, weights.greatest)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from gbdist.model.forest import Forest
 from gbdist.model.model import History, Link
 
@@ -16,9 +18,10 @@ class BoostingState:
     history: History
     best_iteration: int | None
     stopped: bool = False  # A callback ended the fit, so resuming adds no round.
-    # As in `Model`. Only the state that a fit ends with has a digest.
+    # As in `Model`. Only the state that a fit ends with has a digest, or a baseline.
     patience_start: int = 0
     training_digest: str | None = None
+    baseline: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -92,4 +92,5 @@ def _make_model(params: TrainParams, data: TrainingData, state: BoostingState) -
         trained_on_sparse=data.source.size.is_sparse,
         patience_start=state.patience_start,
         training_digest=state.training_digest,
+        baseline=state.baseline,
     )

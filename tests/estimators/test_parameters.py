@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor
-from gbdist.estimators import aliases
+from gbdist.estimators import GBDistSurvival, aliases
 from gbdist.training.metrics.base import METRICS
 from gbdist.training.objectives import BUILT_IN
 from tests.estimators.problems import classification, fingerprint, regression
@@ -23,7 +23,7 @@ KINDS = [GBDistRegressor, GBDistClassifier, GBDistRanker]
         ("min_data_in_leaf", "use 'min_samples_leaf'"),
         ("max_iter", "use 'n_estimators'"),
         ("cat_features", "use 'categorical_features'"),
-        ("scale_pos_weight", "use 'class_weight'"),
+        ("is_unbalance", "use 'class_weight'"),
         ("eval_set", "an argument of fit"),
         ("num_class", "Leave it out"),
         ("n_estimator", "Did you mean 'n_estimators'"),
@@ -48,7 +48,7 @@ def test_a_foreign_argument_of_fit_gets_ours():
 
 
 def test_the_advice_names_only_what_exists():
-    ours = {name for kind in KINDS for name in kind().get_params()}
+    ours = {name for kind in (*KINDS, GBDistSurvival) for name in kind().get_params()}
     ours |= set(GBDistRanker.fit.__wrapped__.__annotations__)
     assert set(aliases.PARAMETERS.values()) <= ours and not ours & set(aliases.PARAMETERS)
     assert set(aliases.OBJECTIVES.values()) <= set(BUILT_IN)
@@ -65,6 +65,7 @@ BAD = {
     "quantile": [0, 1, [], [0.9, 0.1], [0.5, 0.5], "0.5"],
     "tweedie_power": [1, 2],
     "huber_delta": [0],
+    "expectile": [0, 1, [0.5]],
     "max_depth": [0, -1, 65],
     "max_leaves": [1, 2**40],
     "max_bin": [1, 65537],
@@ -122,7 +123,11 @@ def test_every_parameter_is_checked():
         (GBDistRegressor(categorical_features=["c"]), {"X": FRAME}, r"only \['a', 'b'\]"),
         (GBDistRegressor(objective="poisson"), {"y": Y}, "not negative"),
         (GBDistRegressor(), {"y": FRAME["b"]}, "y holds text"),
-        (GBDistRegressor(), {"y": X}, r"y should be a 1d array, but has shape \(40, 4\)"),
+        (
+            GBDistRegressor(),
+            {"y": X[:, :, None]},
+            r"y should be a 1d array, but has shape \(40, 4, 1\)",
+        ),
         (GBDistRegressor(), {"X": X[None]}, "X must be a 2D array"),
         (GBDistRegressor(), {"sample_weight": np.zeros(40)}, "weight is zero"),
         (GBDistRegressor(), {"eval_set": [(X[:, :2], Y)]}, r"eval_set\[0\]: X has 2 features"),

@@ -15,13 +15,29 @@ from gbdist.model.file import MODEL_FORMAT, forest_sections
 from tests.compatibility.cases import CONTINUED, HALF
 
 
-@pytest.mark.parametrize("version", range(1, MODEL_FORMAT.version + 1))
-def test_a_stored_model_opens_and_predicts_the_same(version):
+def stored(version):
     path = Path(__file__).parent / f"model-v{version}.gbdist"
-    expected = json.loads(path.with_suffix(".json").read_text())
-    estimator, X = gbdist.load_model(path), pd.DataFrame(expected["X"])
     assert MODEL_FORMAT.read(path).version == version
+    return gbdist.load_model(path), json.loads(path.with_suffix(".json").read_text())
+
+
+@pytest.mark.parametrize("version", range(1, MODEL_FORMAT.version + 1))
+def test_every_version_has_a_stored_model_that_keeps_its_fingerprint(version):
+    estimator, expected = stored(version)
     assert estimator.model_.fingerprint() == expected["fingerprint"]
+
+
+def test_a_stored_cox_model_predicts_the_same():
+    estimator, expected = stored(3)
+    assert estimator.predict(expected["X"]).tolist() == expected["hazard_ratios"]
+    curves = estimator.predict_survival_function(expected["X"], expected["times"])
+    assert curves.tolist() == expected["curves"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_classifier_predicts_the_same(version):
+    estimator, expected = stored(version)
+    X = pd.DataFrame(expected["X"])
     assert estimator.predict(X).tolist() == expected["labels"]
     assert estimator.predict(X, output_margin=True).tolist() == expected["raw_scores"]
     assert estimator.evals_result_ == expected["history"]

@@ -31,7 +31,8 @@ def _tail(noise, z, above):
     if noise == NOISES["extreme"]:
         power = exp(z)
         share = np.where(power < 1e-5, 1 - 0.5 * power, (1 - exp(-power)) / power)
-        return np.where(above, [-power, power], [z + log(share), exp(-power) / share])
+        below = np.where(power > 700, 0, [z + log(share), exp(-power) / share])
+        return np.where(above, [-power, power], below)
     x = np.where(above, z, -z)
     size = np.abs(x)
     if noise == NOISES["logistic"]:

@@ -26,7 +26,7 @@ class Dataset:
         frame.
     label, weight, qid : str or array-like, optional
         The name of a column or, for data in memory, the values. They stand for the `y`,
-        `sample_weight` and `qid` of `fit`.
+        `sample_weight` and `qid` of `fit`. For a y of several columns, `label` lists their names.
     base_margin : str, list of str or array-like, optional
         The same, with a column for each of the model's outputs. Predictions start from it too.
     features : list of str, optional
@@ -72,8 +72,9 @@ class Dataset:
                 raise ValueError(f"features must be a list of columns; got {self.features!r}.")
             object.__setattr__(self, "features", tuple(self.features))
         roles, in_memory = roles_of(self), kind_of(self.source) == "memory"
-        if roles.label is not None and roles.label in (roles.features or ()):
-            raise ValueError(f"features includes the label, {roles.label!r}. Leave it out.")
+        for label in roles.targets.get("y", ()):
+            if label in (roles.features or ()):
+                raise ValueError(f"features includes the label, {label!r}. Leave it out.")
         if not in_memory and (given := _arrays_of(self)):
             raise TypeError(
                 f"{ROLE_NAMES[next(iter(given))]} must be the name of a column, since the source "
@@ -105,13 +106,27 @@ def source_kind(value: Any) -> SourceKind | None:
 
 
 def roles_of(data: Dataset) -> ColumnRoles:
-    label, weight, qid = (
-        each if isinstance(each, str) else None for each in (data.label, data.weight, data.qid)
-    )
+    weight, qid = (each if isinstance(each, str) else None for each in (data.weight, data.qid))
     margins = [data.base_margin] if isinstance(data.base_margin, str) else data.base_margin
     are_names = isinstance(margins, list | tuple) and all(isinstance(m, str) for m in margins)
     features = None if data.features is None else tuple(data.features)
-    return ColumnRoles(label, weight, qid, tuple(margins) if are_names else (), features)
+    return ColumnRoles(
+        _label_names(data), weight, qid, tuple(margins) if are_names else (), features
+    )
+
+
+def _label_names(data: Dataset) -> str | tuple[str, ...] | None:
+    """In memory, a list of text is the rows' classes unless it names a column, and none twice."""
+    label = data.label
+    if isinstance(label, str):
+        return label
+    if not (isinstance(label, list | tuple) and label and all(isinstance(n, str) for n in label)):
+        return None
+    if kind_of(data.source) == "memory":
+        names = set(label)
+        if len(names) < len(label) or names.isdisjoint(column_names(data.source) or ()):
+            return None
+    return tuple(label)
 
 
 def _arrays_of(data: Dataset) -> dict[str, Any]:

@@ -18,7 +18,7 @@ _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 class ColumnRoles:
     """A `Dataset`'s arguments that name columns. It is plain data, which workers can be sent."""
 
-    label: str | None = None
+    label: str | tuple[str, ...] | None = None
     weight: str | None = None
     qid: str | None = None
     base_margin: tuple[str, ...] = ()  # A column for each output.
@@ -27,8 +27,8 @@ class ColumnRoles:
     @property
     def targets(self) -> dict[str, tuple[str, ...]]:
         """The columns of each field of a `Part` that has any, other than X."""
-        single = {"y": self.label, "weights": self.weight, "qid": self.qid}
-        fields: dict[str, tuple[str, ...]] = {f: (c,) for f, c in single.items() if c is not None}
+        given = {"y": self.label, "weights": self.weight, "qid": self.qid}
+        fields = {f: (c,) if isinstance(c, str) else c for f, c in given.items() if c is not None}
         return fields | ({"margins": self.base_margin} if self.base_margin else {})
 
     @property

@@ -223,8 +223,15 @@ class TargetCollector:
         columns: dict[str, Any] = {name: each.finish() for name, each in self._collectors.items()}
         fields = {"y": None} | {f: columns[names[0]] for f, names in self._roles.targets.items()}
         if margins := [as_numbers(columns[n], "base_margin") for n in self._roles.base_margin]:
-            matrix = self._spill.empty((len(margins[0]), len(margins)), np.float64, "F")
-            fields["margins"] = np.stack(margins, axis=1, out=matrix)
+            fields["margins"] = self._side_by_side(margins)
+        if len(labels := [columns[name] for name in self._roles.targets.get("y", ())]) > 1:
+            fields["y"] = self._side_by_side(
+                [c if isinstance(c, np.ndarray) else as_numbers(c, "y") for c in labels]
+            )
         if isinstance(weights := fields.get("weights"), CategoricalColumn):
             fields["weights"] = as_numbers(weights, "sample_weight")
         return fields
+
+    def _side_by_side(self, columns: list[np.ndarray]) -> np.ndarray:
+        matrix = self._spill.empty((len(columns[0]), len(columns)), np.result_type(*columns), "F")
+        return np.stack(columns, axis=1, out=matrix)

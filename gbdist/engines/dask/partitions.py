@@ -127,7 +127,9 @@ def make_parts(
             field: _rows(partitions[key], start, piece.n_rows)
             for field, (key, start) in piece.sources.items()
         }
-        datasets[piece.dataset].append(Part(**fields, position=piece.position))
+        datasets[piece.dataset].append(
+            Part(**fields, position=piece.position, first_row=piece.position)
+        )
     return datasets
 
 

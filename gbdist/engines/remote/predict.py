@@ -34,8 +34,9 @@ def roles_to_predict(
     # The rows to predict need not have the label that the `Dataset` names.
     present: dict[str, Any] = {
         role: name if (name := getattr(roles, role)) in columns else None
-        for role in ("label", "weight", "qid")
+        for role in ("weight", "qid")
     }
+    present["label"] = tuple(name for name in roles.targets.get("y", ()) if name in columns) or None
     features = replace(roles, **present).feature_columns(columns)
     if not set(features) & set(vectors):
         check_columns(schema, type(estimator).__name__, tuple(features), len(features))

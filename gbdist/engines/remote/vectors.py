@@ -21,7 +21,7 @@ def to_part(batch: pa.RecordBatch | pa.Table, roles: ColumnRoles, position: int 
     spread: dict[str, Any] = {
         field: to_dense(batch[names[0]], names[0])
         for field, names in roles.targets.items()
-        if holds_rows(batch[names[0]].type)
+        if len(names) == 1 and holds_rows(batch[names[0]].type)
     }
     return replace(part, X=to_features(part.X), **spread)
 

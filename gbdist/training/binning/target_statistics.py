@@ -7,15 +7,16 @@ Prokhorenkova et al., "CatBoost: unbiased boosting with categorical features", 2
 integer sums for each bucket and level, so nothing is sorted across ranks.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gbdist.backends.protocol import Floats, Integers
 from gbdist.backends.records import MAX_CATEGORY_BINS, LossKind
+from gbdist.data.targets import Targets
 from gbdist.numerics.arithmetic import exact_limbs
 from gbdist.numerics.draws import Purpose, draw, key_for
 from gbdist.numerics.exact_sums import chunks, value_of
@@ -81,13 +82,15 @@ class _TargetEncoder:
         for rows in chunks(train.n_rows):
             bits = draw(key, train.global_rows(rows.start, rows.stop))
             self.buckets[rows] = bits % np.uint64(self.n_buckets)
-        residuals, exposure = _residuals_and_exposure(data)
         # A class's residual is tiny only where the margins already have it right.
         may_widen = data.objective.task != "classification"
-        self._exposure, *self._residuals = (
-            data.weights.fixed_point_terms(values, train.n_rows, may_widen=may_widen)
-            for values in (exposure, *residuals)
-        )
+        terms = partial(data.weights.fixed_point_terms, n_rows=train.n_rows, may_widen=may_widen)
+        # For each target, its exposure and its residuals.
+        self._targets = [
+            (terms(exposure), list(map(terms, residuals)))
+            for residuals, exposure in _responses(data)
+        ]
+        self._by_output = sum(len(residuals) for _, residuals in self._targets) > 1
 
     def statistics(
         self, feature: int, codes: np.ndarray, n_levels: int
@@ -99,7 +102,6 @@ class _TargetEncoder:
         """
         cells = Cells(self.buckets, self.n_buckets, codes, n_levels, self._group)
         counts = self._group.allreduce(np.bincount(codes, minlength=n_levels))
-        means = _OrderedMeans(cells, cells.sum(self._exposure, least=1.0), counts)
         unseen = np.flatnonzero(counts == 0)
 
         def final(level_bins: np.ndarray) -> Bytes:
@@ -107,19 +109,23 @@ class _TargetEncoder:
             bins[unseen] = bins[-1]  # Unseen is like missing.
             return bins
 
-        least_prior = math.inf
-        for index, residual in enumerate(self._residuals):
+        def responses() -> Iterator[tuple[_OrderedMeans, RowValues]]:
+            for exposure, residuals in self._targets:
+                shared = _OrderedMeans(cells, cells.sum(exposure, least=1.0), counts)
+                yield from ((shared, each) for each in residuals)
+
+        is_known = np.zeros(n_levels, bool)
+        for index, (means, residual) in enumerate(responses()):
             cell_bins, level_bins, prior = means.bins(cells.sum(residual))
             n_bins = int(max(cell_bins.max(), level_bins.max())) + 1
-            output = index if len(self._residuals) > 1 else None
+            output = index if self._by_output else None
             statistic = Statistic(feature, n_bins, final(level_bins), output)
             yield statistic, _look_up(cell_bins, cells.of_rows)
-            least_prior = min(least_prior, prior)
+            is_known |= means.level_sizes >= _KNOWN_PRIORS * prior
         totals = means.level_sizes
         bins = np.searchsorted(_edges(totals, totals), totals)
         yield Statistic(feature, int(bins.max()) + 1, final(bins)), _look_up(bins, codes)
-        is_known = (counts >= _KNOWN_ROWS) & (totals >= _KNOWN_PRIORS * least_prior)
-        for bins in _groups(counts, is_known):
+        for bins in _groups(counts, is_known & (counts >= _KNOWN_ROWS)):
             statistic = Statistic(feature, int(bins.max()) + 1, final(bins), categorical=True)
             yield statistic, _look_up(bins, codes)
 
@@ -131,11 +137,25 @@ def _look_up(bins: np.ndarray, keys: np.ndarray) -> Bytes:
     return found
 
 
-def _residuals_and_exposure(data: TrainingData) -> tuple[list[RowValues], RowValues]:
+def _responses(data: TrainingData) -> list[tuple[list[RowValues], RowValues]]:
+    """The residuals and the exposure of each target."""
+    train, objective = data.targets, data.objective
+    if objective.task != "survival":
+        return [_residuals_and_exposure(data, train.column(k)) for k in range(objective.n_targets)]
+    # A censored time is no label to average, so a level's statistic is its first Newton step.
+    start = objective.intercept(train, data.weights)
+    scores = np.full(train.n_rows, start[0]) + (0.0 if train.margins is None else train.margins[0])
+    gradients, hessians = objective.derivatives(train, scores, data.group)
+    return [([lambda rows: -gradients[rows]], lambda rows: hessians[rows])]
+
+
+def _residuals_and_exposure(
+    data: TrainingData, train: Targets
+) -> tuple[list[RowValues], RowValues]:
     """Each row's label less what was expected, for each class, and how much the row counts."""
-    train, weights, objective = data.targets, data.weights, data.objective
+    weights, objective = data.weights, data.objective
     labels, link = train.labels, objective.link
-    expected = np.broadcast_to(0.0, (objective.n_outputs, len(labels)))
+    expected = np.broadcast_to(0.0, (objective.n_outputs // objective.n_targets, len(labels)))
     # Margins of a supplied loss need not be on the labels' scale.
     if train.margins is not None and objective.kind != LossKind.SUPPLIED:
         expected = apply_link(link, train.margins)
@@ -155,7 +175,7 @@ def _residuals_and_exposure(data: TrainingData) -> tuple[list[RowValues], RowVal
     if not objective.refitters:
         return [lambda rows: labels[rows] - expected[0, rows]], exposure
     # A loss that ignores outliers must not meet them here.
-    residuals = labels - expected[objective.n_outputs // 2]
+    residuals = labels - expected[len(expected) // 2]
     low, high = (LeafRefitter(q).value_of(residuals, weights) for q in _ROBUST_RANGE)
     return [lambda rows: np.clip(residuals[rows], low, high)], exposure
 

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+import numpy as np
+
 from gbdist.backends.protocol import Backend
 from gbdist.data.targets import Targets
 from gbdist.model import plain
@@ -106,7 +108,7 @@ def _digest(value: Any) -> str:
 
 def _row_digests(targets: Targets, group: Group, backend: Backend) -> dict[str, str]:
     matrices = {
-        "y": targets.labels[:, None],
+        "y": np.atleast_2d(targets.labels).T,
         "sample_weight": None if targets.weights is None else targets.weights[:, None],
         "base_margin": None if targets.margins is None else targets.margins.T,
         "qid": None if targets.queries is None else targets.queries[:, None],

@@ -9,11 +9,12 @@ import numpy as np
 from gbdist.data.columns import CategoricalColumn
 from gbdist.data.shard import Part, Shard, read_shard
 from gbdist.data.sources.spooled import spooled
-from gbdist.data.vectors import finite_numbers, read_classes, read_identifiers
+from gbdist.data.vectors import count_columns, read_identifiers
 from gbdist.numerics import Integers
 from gbdist.training.agreement import count_before, pool_levels, shared_errors
 from gbdist.training.group import Group
 from gbdist.training.params import TrainParams
+from gbdist.training.prepare.labels import check_part, checked_y
 
 MAX_FOLDS = 1000  # All of them are in memory at once.
 TOO_MANY_FOLDS = f"cv has more than {MAX_FOLDS:,} folds, and all train at once. Ask for fewer."
@@ -28,14 +29,16 @@ def split_shard(params: TrainParams, shard: Shard, group: Group) -> Iterator[Sha
     """
     with shared_errors(group):
         parts = [p for p in read_shard(shard, params.categorical_features).train if p.X.n_rows]
+        for part in parts:  # Here an error can still name the user's own row.
+            check_part(part, params)
         parts = [replace(part, X=spooled(part.X), cache=None) for part in parts]
-        labels = [_labels(part, params) for part in parts]
+        labels = [checked_y(part.y, params) for part in parts]
         groups = [read_identifiers(part.qid, "groups") for part in parts if part.qid is not None]
     lengths = np.array([part.X.n_rows for part in parts], np.int64)
     starts, (n_rows,) = count_before(group, [part.position for part in parts], lengths[:, None])
     rows = [np.arange(start, start + n) for start, n in zip(starts[:, 0], lengths, strict=True)]
     everywhere = group.concatenate(np.concatenate([np.empty(0, np.int64), *rows]))
-    y = _gather(labels, everywhere, params.task == "classification", group)
+    y = _gather_labels(labels, everywhere, params.task == "classification", group)
     codes = _gather(groups, everywhere, True, group) if group.any(bool(groups)) else None
     del everywhere, labels, groups
     with shared_errors(group):
@@ -52,8 +55,17 @@ def split_shard(params: TrainParams, shard: Shard, group: Group) -> Iterator[Sha
         yield Shard(train, (held_out,))
 
 
-def _labels(part: Part, params: TrainParams) -> Any:
-    return read_classes(part.y) if params.task == "classification" else finite_numbers(part.y, "y")
+def _gather_labels(
+    pieces: Sequence[Any], rows: Integers, is_coded: bool, group: Group
+) -> np.ndarray:
+    widths = {n for rank in group.allgather_json(list(map(count_columns, pieces))) for n in rank}
+    with shared_errors(group):
+        if len(widths) > 1:
+            raise ValueError(f"y must have one number of columns, but has {sorted(widths)}.")
+    if (width := max(widths, default=1)) == 1:
+        return _gather(pieces, rows, is_coded, group)
+    columns = ([piece[:, k] for piece in pieces] for k in range(width))
+    return np.column_stack([_gather(column, rows, False, group) for column in columns])
 
 
 def _gather(pieces: Sequence[Any], rows: Integers, is_coded: bool, group: Group) -> np.ndarray:

@@ -40,7 +40,11 @@ def why_it_diverged(
     """
     objective, targets = data.objective, data.targets
     has_unknown_link = objective.kind == LossKind.SUPPLIED and objective.link == "identity"
-    if objective.task == "ranking" or has_unknown_link:
+    if (
+        objective.task == "ranking"
+        or has_unknown_link
+        or objective.kind == LossKind.SCALED_LOGISTIC
+    ):
         return None  # There is no loss here that a metric could measure.
     values = forest.nodes["value"]
     largest = max(values.max(initial=0), -values.min(initial=0))
@@ -51,7 +55,8 @@ def why_it_diverged(
     size = max(_LEAST_SAMPLE, targets.total_rows * forest.n_rounds // _ROUNDS_FOR_ALL_ROWS)
     rows = sample_rows(targets, size, seed=0)
     weights = None if targets.weights is None else targets.weights[rows]
-    sample = Targets(targets.labels[rows], targets.runs[:0], min(size, targets.total_rows), weights)
+    labels = targets.labels.take(rows, axis=-1)
+    sample = Targets(labels, targets.runs[:0], min(size, targets.total_rows), weights)
 
     def loss_at(scores: Floats) -> float:
         sampled = np.broadcast_to(scores, (len(scores), targets.n_rows))[:, rows]
@@ -87,10 +92,11 @@ def why_totals_are_off(forest: Forest, params: TrainParams, data: TrainingData) 
     if params.margin_intercept:
         return None
     roots = forest.nodes.take(forest.tree_starts[-1 - objective.n_outputs : -1])
-    root = roots[np.abs(roots["value"]).argmax()]
+    output = int(np.abs(roots["value"]).argmax())
+    root = roots[output]
     due = root["value"] * (1 / params.learning_rate - 1)
     if objective.link in ("identity", "sorted"):
-        residuals = targets.residuals()
+        residuals = targets.residuals(output if objective.n_targets > 1 else 0)
         mean = group.allreduce(np.array([residuals.sum()]))[0] / targets.total_rows
         residuals -= mean
         squares = group.allreduce(np.array([np.square(residuals, out=residuals).sum()]))[0]

@@ -1,5 +1,7 @@
 """Why a fit learnt nothing."""
 
+import numpy as np
+
 from gbdist.model.forest import Forest
 from gbdist.training.binning.columns import Columns
 from gbdist.training.objectives.base import Objective
@@ -21,8 +23,8 @@ def why_nothing_was_learnt(
     cover = float(roots["cover"].max())
     if (roots["left"] >= 0).any():
         return _why_steps_vanish(params, objective, forest, cover)
-    least, greatest = data.group.extremes(train.labels)
-    if least == greatest:
+    extremes = [data.group.extremes(column) for column in np.atleast_2d(train.labels)]
+    if all(least == greatest for least, greatest in extremes):
         return None
     if len(columns.usable_features) == 0:
         return "no feature has two values among the training rows. Check X."

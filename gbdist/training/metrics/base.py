@@ -26,6 +26,8 @@ from gbdist.training.metrics.custom import CustomMetric, metric_name
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.queries import QueryLayout
 from gbdist.training.params import MetricFunction, TrainParams
+from gbdist.training.survival.concordance import Concordance
+from gbdist.training.survival.risk_sets import RiskSets
 from gbdist.training.weights import Weights
 
 _MEANS = {
@@ -38,23 +40,28 @@ _MEANS = {
     "tweedie_deviance": MetricKind.DEVIANCE,
     "log_loss": MetricKind.LOG_LOSS,
     "error": MetricKind.ERROR,
+    "mape": MetricKind.PERCENTAGE,
+    "expectile": MetricKind.EXPECTILE,
+    "cross_entropy": MetricKind.CROSS_ENTROPY,
+    "aft_nll": MetricKind.AFT,
 }
 _CURVES = {"auc": Curve.ROC, "average_precision": Curve.PRECISION}
 _OF_CLASSES = ("log_loss", "error", *_CURVES)
-_OF_VALUES = tuple(name for name in _MEANS if name not in _OF_CLASSES)
-_BY_LINK = {
-    "sigmoid": (*_OF_CLASSES, "rmse", "mae"),
-    "softmax": _OF_CLASSES,
-    "sorted": ("pinball",),
+_OF_VALUES = tuple(n for n in _MEANS if n not in (*_OF_CLASSES, "cross_entropy", "aft_nll"))
+_BY_TASK_AND_LINK = {
+    ("classification", "sigmoid"): (*_OF_CLASSES, "rmse", "mae"),
+    ("classification", "softmax"): _OF_CLASSES,
+    ("regression", "sigmoid"): ("cross_entropy", *_OF_VALUES),
+    ("regression", "sorted"): ("pinball",),
 }
 _NDCG = re.compile(r"ndcg(?:@([1-9][0-9]*))?")
-METRICS = (*_MEANS, *_CURVES, "ndcg", "ndcg@k")
+METRICS = (*_MEANS, *_CURVES, "cox_nll", "concordance", "ndcg", "ndcg@k")
 
 
 def check_metrics(params: TrainParams, objective: Objective) -> None:
     """Raise ValueError unless each of the metrics suits the objective."""
     ranking = objective.task == "ranking"
-    suitable = ("ndcg", "ndcg@k") if ranking else _BY_LINK.get(objective.link, _OF_VALUES)
+    suitable = ("ndcg", "ndcg@k") if ranking else _suitable(objective)
     for metric in params.eval_metric or ():
         if isinstance(metric, str) and not (
             _NDCG.fullmatch(metric) if ranking else metric in suitable
@@ -64,6 +71,12 @@ def check_metrics(params: TrainParams, objective: Objective) -> None:
                 f"{', '.join(map(repr, suitable))}; got {metric!r}."
             )
     check_distinct([metric_name(metric) for metric in params.eval_metric or ()])
+
+
+def _suitable(objective: Objective) -> tuple[str, ...]:
+    if objective.task == "survival":
+        return objective.default_metric, "concordance"
+    return _BY_TASK_AND_LINK.get((objective.task, objective.link), _OF_VALUES)
 
 
 def check_distinct(names: list[str]) -> None:
@@ -121,7 +134,7 @@ class EvalRows:
 
     @_collective_property
     def pooled_labels(self) -> Floats:
-        return _read_only(self.pool(self.targets.labels))
+        return _read_only(self.pool(self.targets.labels.T))
 
     @_collective_property
     def pooled_weights(self) -> Floats | None:
@@ -155,6 +168,8 @@ class _Mean:
             "poisson_deviance": 1.0,
             "gamma_deviance": 2.0,
             "tweedie_deviance": params.tweedie_power,
+            "expectile": params.expectile,
+            "aft_nll": params.aft_scale,
         }.get(name, 0.0)
         if _MEANS[name] == MetricKind.DEVIANCE:
             _check_deviance_labels(name, parameter, rows)
@@ -167,8 +182,10 @@ class _Mean:
             kind=_MEANS[name],
             link=LINKS[objective.link],
             n_outputs=objective.n_outputs,
+            own_labels=objective.n_targets > 1,
+            noise=objective.noise,
         )
-        named_one = len(params.quantile) == objective.n_outputs
+        named_one = len(params.quantile) * objective.n_targets == objective.n_outputs
         self._quantiles = np.array(params.quantile) if named_one else objective.quantiles
 
     def local_terms(self) -> Integers:
@@ -186,6 +203,27 @@ def _check_deviance_labels(name: str, power: float, rows: EvalRows) -> None:
             f"The metric {name!r} is not defined for the label {least} in {rows.name}. "
             "Choose another eval_metric, such as 'rmse'."
         )
+
+
+class _PartialLikelihood:
+    """Cox's loss over the risk sets of an eval set, divided by the weight of all its rows."""
+
+    name = "cox_nll"
+    greater_is_better = False
+
+    def __init__(self, rows: EvalRows) -> None:
+        self._rows = rows
+        self._risk_sets = RiskSets(rows.targets, rows.group)
+        if not len(self._risk_sets.times) and rows.name.startswith("validation"):
+            raise ValueError(f"'cox_nll' needs an event, but {rows.name} has none. Use more rows.")
+
+    def local_terms(self) -> Integers:
+        terms = self._risk_sets.losses(self._rows.evaluator.scores()[0])
+        weights = self._rows.weights.values
+        return carried(exact_limbs(terms if weights is None else terms * weights))
+
+    def value(self, summed_terms: Integers) -> float:
+        return float(value_of(summed_terms) / self._rows.weights.total)
 
 
 class _Ndcg:
@@ -293,7 +331,26 @@ class _DeviceArea:
         return order.mean_area(_CURVES[self.name], limbs, self._positives, self._total)
 
 
+def _mean_area_of_labels(name: str, rows: EvalRows, objective: Objective) -> Metric:
+    """The mean over the labels that some rows have and some lack."""
+    columns, weights = rows.pooled_labels.T, rows.pooled_weights
+    varied = np.flatnonzero(columns.min(axis=1) < columns.max(axis=1))
+    if not len(varied):
+        raise ValueError(
+            f"The metric {name!r} needs a label that some rows have and some lack, but "
+            f"{rows.name} has none. Use a larger eval set, or eval_metric='log_loss'."
+        )
+    areas = {k: order.OneAgainstRest(_CURVES[name], columns[k], weights) for k in varied}
+
+    def mean(probabilities: Floats) -> float:
+        return math.fsum(area(probabilities[:, k]) for k, area in areas.items()) / len(areas)
+
+    return _Pooled(name, mean, rows, objective)
+
+
 def _curve_area(name: str, rows: EvalRows, objective: Objective) -> Metric:
+    if objective.n_targets > 1:
+        return _mean_area_of_labels(name, rows, objective)
     least, greatest = rows.group.extremes(rows.targets.labels)
     if least == greatest:
         raise ValueError(
@@ -315,6 +372,11 @@ def make_metric(
 ) -> Metric:
     if not isinstance(metric, str):
         return _Custom(CustomMetric(metric, classes), rows, objective)
+    if metric == "cox_nll":
+        return _PartialLikelihood(rows)
+    if metric == "concordance":
+        index = Concordance(rows.pooled_labels, rows.pooled_weights, params.objective)
+        return _Pooled(metric, index, rows, objective)
     if metric in _CURVES:
         return _curve_area(metric, rows, objective)
     if ndcg := _NDCG.fullmatch(metric):

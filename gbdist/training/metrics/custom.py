@@ -42,9 +42,12 @@ class CustomMetric:
         options = {} if weights is None else {"sample_weight": weights}
         if _is_scorer(function):
             y = labels if classes is None else classes[labels.astype(np.intp)]
-            return float(function(_estimator_for(classes), predictions, y, **options))
+            return float(function(_estimator_for(classes, labels), predictions, y, **options))
         if _is_from_sklearn(function) and self.name in _OF_CLASSES and classes is not None:
-            labels, predictions = classes[labels.astype(np.intp)], classes[_likeliest(predictions)]
+            labels, predictions = (
+                classes[labels.astype(np.intp)],
+                classes[_likeliest(predictions, labels)],
+            )
         result: Any = function(labels, predictions, **options)
         match result:
             case (str(name), value, bool() | np.bool_() as greater_is_better):
@@ -79,13 +82,13 @@ def _is_scorer(metric: MetricFunction) -> bool:
     return type(metric).__module__.startswith("sklearn.metrics")
 
 
-def _likeliest(probabilities: Floats) -> np.ndarray:
-    if probabilities.ndim == 1:
+def _likeliest(probabilities: Floats, labels: Floats) -> np.ndarray:
+    if probabilities.shape == labels.shape:  # Two classes, or several labels.
         return (probabilities > 0.5).astype(np.intp)
     return probabilities.argmax(axis=1)
 
 
-def _estimator_for(classes: np.ndarray | None) -> Any:
+def _estimator_for(classes: np.ndarray | None, labels: Floats) -> Any:
     """An estimator for a scorer to call. Its X is the predictions, which are known already."""
     # Imported here, since workers load scikit-learn only if the user's code does.
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -95,10 +98,10 @@ def _estimator_for(classes: np.ndarray | None) -> Any:
             return values
 
     class KnownProbabilities(ClassifierMixin, BaseEstimator):
-        classes_ = np.asarray(classes)
+        classes_ = np.tile(np.asarray(classes), (*labels.shape[1:], 1))
 
         def predict(self, shares: Floats) -> np.ndarray:
-            return self.classes_[_likeliest(shares)]
+            return np.asarray(classes)[_likeliest(shares, labels)]
 
         def predict_proba(self, shares: Floats) -> Floats:
             return np.column_stack([1 - shares, shares]) if shares.ndim == 1 else shares

@@ -3,23 +3,32 @@
 from gbdist.backends.protocol import Floats
 from gbdist.model.model import Task
 from gbdist.training.objectives.base import BUILT_IN, Objective
-from gbdist.training.objectives.classification import LogLoss
+from gbdist.training.objectives.classification import LogLoss, ScaledLogLoss
 from gbdist.training.objectives.custom import CustomObjective
 from gbdist.training.objectives.ranking import LambdaRank
 from gbdist.training.objectives.regression import SquaredError
+from gbdist.training.objectives.several import SeveralTargets
+from gbdist.training.objectives.survival import AcceleratedFailureTime
 from gbdist.training.params import TrainParams
 
-_DEFAULTS = {default.task: default for default in (SquaredError, LogLoss, LambdaRank)}
+_DEFAULTS = {
+    default.task: default for default in (SquaredError, LogLoss, LambdaRank, AcceleratedFailureTime)
+}
 
 
 def objective_names(task: Task) -> list[str]:
     return [name for name, objective in BUILT_IN.items() if objective.task == task]
 
 
-def make_objective(params: TrainParams, n_classes: int = 0) -> Objective:
-    if isinstance(params.objective, str):
-        return BUILT_IN[params.objective](params, n_classes)
-    return CustomObjective(params.objective, _DEFAULTS[params.task](params, n_classes))
+def make_objective(params: TrainParams, n_classes: int = 0, n_targets: int = 1) -> Objective:
+    given = params.objective
+    kind = BUILT_IN[given] if isinstance(given, str) else _DEFAULTS[params.task]
+    if n_targets > 1 and params.scale_pos_weight not in (None, 1):
+        kind = ScaledLogLoss
+    objective = kind(params, n_classes)
+    if n_targets > 1:
+        objective = SeveralTargets(objective, n_targets)
+    return objective if isinstance(given, str) else CustomObjective(given, objective)
 
 
 def check_labels(params: TrainParams, labels: Floats) -> None:

@@ -9,8 +9,11 @@ import numpy as np
 from gbdist.backends.protocol import Backend, Floats, LossSpec, Trainer
 from gbdist.backends.records import LOSS, LossKind, record
 from gbdist.data.targets import Targets
+from gbdist.data.vectors import refuse_labels
 from gbdist.model.model import Link, Task
+from gbdist.numerics.arithmetic import loss_derivatives
 from gbdist.training.group import Group
+from gbdist.training.objectives.newton import stationary_scores
 from gbdist.training.objectives.refit import LeafRefitter
 from gbdist.training.params import TrainParams
 from gbdist.training.weights import Weights
@@ -35,7 +38,9 @@ class Objective:
     default_metric: str
     allows_negative_labels = True
     n_outputs = 1  # The raw scores of a row, and so the trees of a round.
+    n_targets = 1  # If more, each output has labels of its own.
     parameter = 0.0  # The loss's own constant, for the kernels.
+    noise = 0  # The distribution of an accelerated failure time, as a value of NOISES.
     # Bounds on the gradient and the hessian at any score. Without them, each round measures both.
     bounds: tuple[float, float] | None = None
     max_step = math.inf  # Of a leaf, before the learning rate.
@@ -52,12 +57,13 @@ class Objective:
 
     @classmethod
     def check_labels(cls, labels: Floats) -> None:
-        """Raise ValueError if the loss is not defined for one of these finite labels."""
-        if not cls.allows_negative_labels and (least := labels.min(initial=0)) < 0:
-            raise ValueError(
-                f"objective={cls.name!r} needs labels that are not negative, but y holds {least}. "
-                "Remove those rows, or shift the labels."
-            )
+        """Raise ValueError if the loss is not defined for a label. They are (rows,) or by row."""
+        if not cls.allows_negative_labels:
+            needs = f"objective={cls.name!r} needs labels that are not negative"
+            refuse_labels(labels < 0, labels, needs, "Remove those rows, or shift the labels.")
+
+    def check_targets(self, targets: Targets, group: Group) -> None:
+        """Raise ValueError on all ranks if their training rows together can't be fitted."""
 
     def intercept(self, targets: Targets, weights: Weights) -> Floats:
         """The best constant raw score of each output, over all ranks' rows.
@@ -65,6 +71,19 @@ class Objective:
         If the rows have margins, it is the best constant to add to those.
         """
         return np.array([weights.mean(targets.residuals())])
+
+    def derivatives(self, targets: Targets, scores: Floats, group: Group) -> tuple[Floats, Floats]:
+        """The gradients and hessians at one output's scores, on the host. All ranks call it."""
+        return loss_derivatives(self.spec.record, targets.labels, scores)
+
+    def newton_intercept(self, targets: Targets, weights: Weights, start: Floats) -> Floats:
+        """`intercept`, for a loss of one output that has no formula for it."""
+
+        def derivatives_at(scores: Floats) -> tuple[Floats, Floats]:
+            gradients, hessians = self.derivatives(targets, scores[0], weights.group)
+            return gradients[None], hessians[None]
+
+        return stationary_scores(derivatives_at, start, targets, weights)
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
@@ -87,7 +106,14 @@ class Objective:
 
     @property
     def spec(self) -> LossSpec:
-        loss = record(LOSS, parameter=self.parameter, kind=self.kind, n_outputs=self.n_outputs)
+        loss = record(
+            LOSS,
+            parameter=self.parameter,
+            kind=self.kind,
+            n_outputs=self.n_outputs,
+            own_labels=self.n_targets > 1,
+            noise=self.noise,
+        )
         return LossSpec(loss, self.quantiles, self.bounds)
 
     @property

@@ -59,3 +59,16 @@ class LogLoss(Objective):
     def _scores_of(self, shares: Floats) -> Floats:
         logs = log(np.maximum(shares, LEAST_MEAN))
         return logs if self.link == "softmax" else logs[1:] - logs[:1]
+
+
+class ScaledLogLoss(LogLoss):
+    """For one of several labels. A row has one weight, so `scale_pos_weight` goes in the loss."""
+
+    def __init__(self, params: TrainParams, n_classes: int) -> None:
+        super().__init__(params, n_classes)
+        self.kind, self.parameter = LossKind.SCALED_LOGISTIC, params.scale_pos_weight or 1.0
+        self.bounds = (most := max(self.parameter, 1.0), most / 4)
+
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
+        start = super().intercept(targets, weights) + log(self.parameter)
+        return start if targets.margins is None else self.newton_intercept(targets, weights, start)

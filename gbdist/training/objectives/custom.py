@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,10 +11,10 @@ from gbdist.backends.records import LossKind
 from gbdist.data.targets import Targets
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
+from gbdist.training.objectives.newton import stationary_scores
 from gbdist.training.params import ObjectiveFunction
 from gbdist.training.weights import Weights
 
-_MAX_START_TRIALS = 24
 _WATCHED_ROWS = 1 << 14  # Of each rank, evenly spaced, so that watching costs little.
 _DIVERGED = 10.0  # The growth of the gradients over a fit that no sound loss shows.
 
@@ -27,12 +28,15 @@ class CustomObjective(Objective):
         self._function, self._usual = function, usual
         self._watch = _DerivativeWatch()
         self.task, self.link = usual.task, usual.link
+        self.n_targets = usual.n_targets
         self.n_outputs, self.default_metric = usual.n_outputs, usual.default_metric
 
     def intercept(self, targets: Targets, weights: Weights) -> Floats:
         if self.task != "regression":
             return self._usual.intercept(targets, weights)
-        return np.array([_stationary_point(self._function, targets, weights)])
+        # The function's link is unknown, so the mean label could be absurd as a raw score.
+        derivatives_at = partial(_call, self._function, targets.labels)
+        return stationary_scores(derivatives_at, np.zeros(self.n_outputs), targets, weights)
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
@@ -97,9 +101,9 @@ class _DerivativeWatch:
 
 def _call(function: ObjectiveFunction, labels: Floats, scores: Floats) -> tuple[Floats, Floats]:
     """The (outputs, rows) derivatives that the user's function gives for such scores."""
-    if len(labels) == 0:
+    if scores.size == 0:
         return scores, scores
-    labels = labels.view()
+    labels = labels.T
     labels.flags.writeable = False
     given = scores[0] if len(scores) == 1 else scores.T
     result = function(labels, given)
@@ -118,29 +122,3 @@ def _call(function: ObjectiveFunction, labels: Floats, scores: Floats) -> tuple[
         for each in (gradients, hessians)
     )
     return gradients, hessians
-
-
-def _stationary_point(function: ObjectiveFunction, targets: Targets, weights: Weights) -> float:
-    """The constant at which the mean gradient is 0, by Newton's method with step halving.
-
-    The function's link is unknown, so the mean label could be absurd as a raw score.
-    """
-    margins = np.zeros((1, targets.n_rows)) if targets.margins is None else targets.margins
-
-    def derivatives_at(score: float) -> tuple[float, float]:
-        with np.errstate(all="ignore"):  # A trial may overshoot, and is then rejected.
-            gradients, hessians = _call(function, targets.labels, margins + score)
-        return weights.mean(gradients[0]), weights.mean(hessians[0])
-
-    score, shrinkage = 0.0, 1.0
-    gradient, hessian = derivatives_at(score)
-    for _ in range(_MAX_START_TRIALS):
-        step = -shrinkage * gradient / hessian if hessian > 0 else 0.0
-        if not 2.0**-20 * abs(score) < abs(step) < math.inf:
-            break
-        trial = derivatives_at(score + step)
-        if abs(trial[0]) < abs(gradient):
-            score, shrinkage, (gradient, hessian) = score + step, 1.0, trial
-        else:
-            shrinkage /= 2
-    return score

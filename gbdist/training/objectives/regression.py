@@ -1,12 +1,13 @@
 """Losses for quantities."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
 from gbdist.backends.protocol import Floats
 from gbdist.backends.records import LossKind
 from gbdist.data.targets import Targets
+from gbdist.data.vectors import refuse_labels
 from gbdist.numerics.arithmetic import exp, log
 from gbdist.training.objectives.base import LEAST_MEAN, Objective
 from gbdist.training.objectives.refit import LeafRefitter
@@ -18,6 +19,44 @@ class SquaredError(Objective):
     name = "squared_error"
     kind = LossKind.SQUARED_ERROR
     default_metric = "rmse"
+
+
+class Expectile(Objective):
+    name = "expectile"
+    kind = LossKind.EXPECTILE
+    default_metric = "expectile"
+
+    def __init__(self, params: TrainParams, n_classes: int) -> None:
+        self.parameter = params.expectile
+
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
+        # About the mean, since the search ends on steps that are small beside the score.
+        mean = super().intercept(targets, weights)
+        centred = replace(targets, labels=targets.residuals() - mean, margins=None)
+        return mean + self.newton_intercept(centred, weights, np.zeros(1))
+
+
+class CrossEntropy(Objective):
+    """The log loss of labels that are shares."""
+
+    name = "cross_entropy"
+    kind = LossKind.LOGISTIC
+    link = "sigmoid"
+    default_metric = "cross_entropy"
+    bounds = (1.0, 0.25)
+
+    @classmethod
+    def check_labels(cls, labels: Floats) -> None:
+        needs = "objective='cross_entropy' needs shares from 0 to 1"
+        remedy = "Divide percentages by 100, and counts by their totals."
+        refuse_labels((labels < 0) | (labels > 1), labels, needs, remedy)
+
+    def intercept(self, targets: Targets, weights: Weights) -> Floats:
+        mean = weights.mean(targets.labels)
+        logits = np.diff(log(np.maximum([1 - mean, mean], LEAST_MEAN)))
+        if targets.margins is None:
+            return logits
+        return self.newton_intercept(targets, weights, logits - weights.mean(targets.margins[0]))
 
 
 class _Refitted(Objective):
@@ -89,11 +128,8 @@ class Gamma(_LogLink):
 
     @classmethod
     def check_labels(cls, labels: Floats) -> None:
-        if (least := labels.min(initial=math.inf)) <= 0:
-            raise ValueError(
-                f"objective='gamma' needs positive labels, but y holds {least}. "
-                "For labels that can be 0, use objective='tweedie'."
-            )
+        remedy = "For labels that can be 0, use objective='tweedie'."
+        refuse_labels(labels <= 0, labels, "objective='gamma' needs positive labels", remedy)
 
 
 class Tweedie(_LogLink):

@@ -19,7 +19,7 @@ from gbdist.data.source import Source
 from gbdist.data.sources.encoded import StoredRows, spill_of, stream
 from gbdist.data.table import MAX_ROWS
 from gbdist.data.targets import EncodedRows, Targets
-from gbdist.data.vectors import check_margins
+from gbdist.data.vectors import check_margins, count_columns
 from gbdist.training.agreement import count_before, shared_errors
 from gbdist.training.group import Group
 from gbdist.training.memory import BinsCheck, check_scores
@@ -63,6 +63,7 @@ class _Traits:
     weighted: bool
     sparse: bool
     has_margins: bool
+    n_columns: int  # Of y.
 
 
 def prepare(
@@ -81,17 +82,21 @@ def prepare(
         shard = _check_rows(raw, params)
     traits = _agree_on_traits(shard, group)
     data_checks.check_row_order(raw, group)
+    with shared_errors(group):
+        n_targets = _count_targets(traits, params)
     classes = None
     if params.task == "classification":
         label_types = [getattr(p.y, "dtype", np.dtype(object)) for p in raw.train if len(p.y)]
-        shard, classes = _agree_on_classes(shard, label_types, params, group)
-        traits[0] = replace(
-            traits[0], weighted=traits[0].weighted or params.class_weight == "balanced"
-        )
+        if n_targets > 1:
+            classes = labels.label_classes(label_types, params, group)
+        else:
+            shard, classes = _agree_on_classes(shard, label_types, params, group)
+            if params.class_weight == "balanced" or params.scale_pos_weight not in (None, 1):
+                traits[0] = replace(traits[0], weighted=True)
     caches = [parts[0].cache if parts else None for parts in (raw.train, *raw.evals)]
     del raw
     if params.validation_fraction is not None:
-        shard = hold_out(shard.train, classes, params, group)
+        shard = hold_out(shard.train, classes if n_targets == 1 else None, params, group)
         traits, caches = traits * 2, caches * 2
     if params.init_model is None:
         schema = find_schema([part.X for part in shard.train], group)
@@ -103,7 +108,7 @@ def prepare(
         n_classes = 0 if classes is None else len(classes)
         constraints = find_constraints(params, schema, n_classes)
         _check_output_count(len(params.quantile), "quantiles")
-        objective = make_objective(params, n_classes)
+        objective = make_objective(params, n_classes, n_targets)
         check_metrics(params, objective)
         shard = shard.map(lambda part: conform(part, schema))
     if schema.categories:
@@ -113,6 +118,7 @@ def prepare(
         _join_targets(parts, own_traits, classes, objective, group)
         for parts, own_traits in zip((shard.train, *shard.evals), traits, strict=True)
     )
+    objective.check_targets(targets, group)
     bins_check.check(targets.n_rows, sum(each.n_rows for each in eval_targets), schema.n_features)
     # This block is also a barrier. A rank may read X from another rank's GPU, and that read must
     # end before a collective starts there, or it could wait behind the collective for ever.
@@ -167,7 +173,27 @@ def _agree_on_classes(
         data_checks.check_classes(shard.train, classes, group)
     if params.class_weight == "balanced":
         shard = replace(shard, train=labels.balance_classes(shard.train, classes, group))
+    if (factor := params.scale_pos_weight or 1) != 1:
+        with shared_errors(group):
+            shard = replace(shard, train=labels.scale_positives(shard.train, classes, factor))
     return shard, classes
+
+
+def _count_targets(traits: Sequence[_Traits], params: TrainParams) -> int:
+    n_columns = traits[0].n_columns
+    for index, own in enumerate(traits[1:]):
+        if own.n_columns != n_columns:
+            raise ValueError(
+                f"y has {n_columns} column(s), but that of eval_set[{index}] has {own.n_columns}."
+            )
+    n_targets = 1 if params.task == "survival" else n_columns
+    if params.init_model is not None and params.init_model.n_targets != n_targets:
+        raise ValueError(
+            f"y has {n_targets} column(s), but the model to continue was fitted to "
+            f"{params.init_model.n_targets}. Fit anew with warm_start=False."
+        )
+    _check_output_count(n_targets, "columns in y")
+    return n_targets
 
 
 def _agree_on_traits(shard: Shard[CheckedPart], group: Group) -> list[_Traits]:
@@ -193,6 +219,7 @@ def _agree_on_traits(shard: Shard[CheckedPart], group: Group) -> list[_Traits]:
 def _describe(part: CheckedPart) -> dict[str, Any]:
     return {
         "rows": len(part),
+        "columns": 1 if part.numbers is None else count_columns(part.numbers),
         "weights": part.weights is not None,
         "margins": part.margins is not None,
         "sparse": issparse(part.X.data),
@@ -224,7 +251,12 @@ def _combine(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Traits:
                 f"X is sparse on rank {ranks('sparse')[0]}, but {form} on rank {ranks(fact)[0]}. "
                 "Give every shard the same form."
             )
-    return _Traits(n_rows, *(bool(ranks(fact)) for fact in ("weights", "sparse", "margins")))
+    widths = {facts["columns"]: rank for rank, facts in parts}
+    if len(widths) > 1:
+        found = " and ".join(f"{width} on rank {rank}" for width, rank in widths.items())
+        raise ValueError(f"y must have the same number of columns everywhere, but has {found}.")
+    weighted, sparse, has_margins = (bool(ranks(f)) for f in ("weights", "sparse", "margins"))
+    return _Traits(n_rows, weighted, sparse, has_margins, min(widths))
 
 
 def _check_output_count(count: int, what: str) -> None:
@@ -287,7 +319,12 @@ def _join_targets(
             blocks = [check_margins(p.margins, width) for p in parts if p.margins is not None]
             margins = np.hstack([np.empty((width, 0)), *blocks])
     runs = _merge_runs(starts[:, 0], lengths[:, 0])
-    y = labels.join([part.labels(classes) for part in parts])
+    columns = [part.labels(classes).T for part in parts]
+    if traits.n_columns == 1:
+        y = labels.join(columns)
+    else:
+        y = np.empty((traits.n_columns, lengths.sum()))
+        np.concatenate([y[:, :0], *columns], axis=1, out=y)
     if (spill := spill_of([part.X for part in parts])) and spill.folder:
         y = spill.copy(y)
         weights, margins, queries = (

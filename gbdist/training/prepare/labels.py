@@ -6,12 +6,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gbdist.backends.protocol import Floats
-from gbdist.data.columns import CategoricalColumn, Rows
+from gbdist.data.columns import CategoricalColumn, Column, Rows
 from gbdist.data.deferred import DeferredColumns
 from gbdist.data.schema import Level, abridge
 from gbdist.data.shard import Part, naming
 from gbdist.data.table import Table
-from gbdist.data.vectors import check_weights, finite_numbers, read_classes, read_identifiers
+from gbdist.data.vectors import (
+    BadRowError,
+    check_weights,
+    count_columns,
+    finite_numbers,
+    read_classes,
+    read_identifiers,
+    read_time_bounds,
+    refuse_labels,
+)
 from gbdist.numerics.exact_sums import exact_sums_by_code
 from gbdist.training.agreement import pool_levels, shared_errors
 from gbdist.training.group import Group
@@ -24,8 +33,8 @@ class CheckedPart:
     """A part whose values are valid, and none of whose rows has weight 0."""
 
     X: Table
-    numbers: Floats | None  # The labels, unless classifying.
-    classes: CategoricalColumn | None  # The labels, if classifying.
+    numbers: Floats | None  # The labels, as (rows,) or (rows, columns), unless they are classes.
+    classes: CategoricalColumn | None  # The labels, if they are one column of classes.
     weights: Floats | None
     margins: Floats | None
     qid: CategoricalColumn | None
@@ -53,19 +62,21 @@ def check_part(part: Part, params: TrainParams, class_weight: object = None) -> 
     """Check the values of a part that has been read, and drop its rows of weight 0."""
     try:
         return _check_part(part, params, class_weight)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError) as error:
         # Find the file or batch of a streamed part in which the fault is.
         data, start = part.X.data, 0
         for origin, end in data.origins() if isinstance(data, DeferredColumns) else ():
             with naming(origin):
                 _check_part(part[start:end], params, class_weight)
             start = end
+        if isinstance(error, BadRowError):
+            raise error.counted_from(part.first_row) from None
         raise
 
 
 def _check_part(part: Part, params: TrainParams, class_weight: object) -> CheckedPart:
-    classes = read_classes(part.y) if params.task == "classification" else None
-    numbers = finite_numbers(part.y, "y") if classes is None else None
+    y = checked_y(part.y, params)
+    numbers, classes = (None, y) if isinstance(y, CategoricalColumn) else (y, None)
     weights = None if part.weights is None else check_weights(part.weights)
     if isinstance(class_weight, dict) and classes is not None:
         factors = classes.map_levels((class_weight.get(v, 1) for v in classes.levels), np.float64)
@@ -80,9 +91,51 @@ def _check_part(part: Part, params: TrainParams, class_weight: object) -> Checke
     checked = CheckedPart(part.X, numbers, classes, weights, margins, qid, part.position)
     if weights is not None and not weights.all():
         checked = checked[np.flatnonzero(weights)]
-    if checked.numbers is not None:
-        check_labels(params, checked.numbers)
+        if numbers is not None:  # Any loss takes a label of 1, and the other rows keep their place.
+            numbers = np.where(weights > 0, numbers.T, 1.0).T
+    if numbers is not None:
+        check_labels(params, numbers)
     return checked
+
+
+def checked_y(y: Column, params: TrainParams) -> Floats | CategoricalColumn:
+    """A part's y in the form that the task takes."""
+    if params.task == "survival":
+        return read_time_bounds(y)
+    if count_columns(y) == 1:
+        return read_classes(y) if params.task == "classification" else finite_numbers(y, "y")
+    numbers = finite_numbers(y, "y")
+    if params.task == "ranking":
+        raise ValueError(f"A ranker's y should be a 1d array, but has shape {numbers.shape}.")
+    if params.task == "classification":
+        needs = "A y of several columns must mark each row's labels with 0 and 1"
+        remedy = "For several columns of classes, use sklearn.multioutput.MultiOutputClassifier."
+        refuse_labels((numbers != 0) & (numbers != 1), numbers, needs, remedy)
+    return numbers
+
+
+def label_classes(types: Sequence[np.dtype], params: TrainParams, group: Group) -> np.ndarray:
+    """The two classes of each of several labels, in the type that all ranks' y came in."""
+    with shared_errors(group):
+        if params.class_weight is not None:
+            raise ValueError(
+                "class_weight needs one class for each row, but y has several labels. Use "
+                "scale_pos_weight or sample_weight."
+            )
+        if params.scale_pos_weight not in (None, 1) and callable(params.objective):
+            raise ValueError(
+                "With several labels, scale_pos_weight is a part of the built-in loss. Leave it "
+                "out, and scale the derivatives in your objective."
+            )
+    if params.init_model is not None and params.init_model.classes is not None:
+        return params.init_model.classes
+    dtype = _common_type(types, group)
+    return np.array([0, 1], dtype if dtype.kind in "biuf" else None)
+
+
+def _common_type(types: Sequence[np.dtype], group: Group) -> np.dtype:
+    names = sorted({"O" if dtype.kind == "T" else dtype.str for dtype in types})
+    return np.result_type(*{name for rank in group.allgather_json(names) for name in rank})
 
 
 def find_classes(
@@ -101,8 +154,7 @@ def find_classes(
                 "A classifier needs at least 2."
             )
         _check_class_weight(params.class_weight, levels)
-    names = sorted({"O" if dtype.kind == "T" else dtype.str for dtype in types})
-    dtype = np.result_type(*{name for rank in group.allgather_json(names) for name in rank})
+    dtype = _common_type(types, group)
     if isinstance(levels[0], str):
         return np.array(levels, object if dtype.kind != "U" else dtype)
     return np.array(levels, None if dtype.kind == "O" else dtype)
@@ -144,6 +196,17 @@ def balance_classes(
         replace(part, weights=part.weights_or_ones() * factors[own])
         for part, own in zip(parts, codes, strict=True)
     )
+
+
+def scale_positives(
+    parts: Sequence[CheckedPart], classes: np.ndarray, factor: float
+) -> tuple[CheckedPart, ...]:
+    if len(classes) != 2:
+        raise ValueError(
+            f"scale_pos_weight needs 2 classes, but y has {len(classes)}. Use class_weight."
+        )
+    scaled = (p.weights_or_ones() * np.where(p.labels(classes), factor, 1.0) for p in parts)
+    return tuple(replace(p, weights=check_weights(w)) for p, w in zip(parts, scaled, strict=True))
 
 
 def number_queries(parts: Sequence[CheckedPart], group: Group) -> tuple[list[np.ndarray], int]:

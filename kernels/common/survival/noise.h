@@ -60,6 +60,7 @@ GBDIST_INLINE Tail tail_of(i32 noise, double z, bool above) {
   if (noise == kExtremeNoise) {
     const double power = portable_exp(z);
     if (above) return {-power, power};
+    if (power > 700.0) return {0.0, 0.0};  // All of it is below, and exp would saturate.
     const double rest = portable_exp(-power);
     const double share = power < 1e-5 ? 1.0 - 0.5 * power : (1.0 - rest) / power;
     return {z + portable_log(share), rest / share};

@@ -1,0 +1,1 @@
+"""What survival needs of all ranks' rows together: risk sets, a baseline, and concordance."""
