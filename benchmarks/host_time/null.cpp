@@ -36,6 +36,7 @@ void null_set_context(int current) { context = current; }
 int cuCtxGetCurrent(long* current) { return *current = context, 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDevicePrimaryCtxGetState(int, unsigned*, int* active) { return *active = 0, 0; }
+int cuGraphLaunch() { return ++counts[kLaunch], 0; }
 
 int ncclGetVersion(int* version) { return *version = 22803, 0; }
 int ncclCommInitRankConfig(Comm** comm) { return *comm = new Comm, 0; }
@@ -54,6 +55,12 @@ const char* ncclGetLastError(Comm*) { return ""; }
 SUCCEEDS(null_call)
 SUCCEEDS(cuDevicePrimaryCtxRetain)
 SUCCEEDS(cuEventQuery)
+SUCCEEDS(cuGraphAddKernelNode_v2)
+SUCCEEDS(cuGraphCreate)
+SUCCEEDS(cuGraphDestroy)
+SUCCEEDS(cuGraphExecDestroy)
+SUCCEEDS(cuGraphInstantiateWithFlags)
+SUCCEEDS(cuGraphUpload)
 SUCCEEDS(cuInit)
 SUCCEEDS(cuStreamQuery)
 SUCCEEDS(ncclBcast)

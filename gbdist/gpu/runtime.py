@@ -93,20 +93,20 @@ def has_context(index: int) -> bool:
     """Tell whether any library in this process has opened a GPU."""
     flags, is_active = ctypes.c_uint(), ctypes.c_int(1)
     arguments = _handle_of(index), ctypes.byref(flags), ctypes.byref(is_active)
-    _started_driver().cuDevicePrimaryCtxGetState(*arguments)
+    started_driver().cuDevicePrimaryCtxGetState(*arguments)
     return bool(is_active.value)
 
 
 def is_exclusive(index: int) -> bool:
     """Tell whether a GPU's compute mode lets only one process open it."""
     mode = ctypes.c_int(-1)
-    _started_driver().cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, _handle_of(index))
+    started_driver().cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, _handle_of(index))
     return mode.value != 0
 
 
 def _handle_of(index: int) -> ctypes.c_int:
     device = ctypes.c_int(-1)
-    _started_driver().cuDeviceGet(ctypes.byref(device), index)
+    started_driver().cuDeviceGet(ctypes.byref(device), index)
     return device
 
 
@@ -130,22 +130,23 @@ def query_event(handle: int) -> int:
     The call waits while another thread holds the context's lock, as in a free behind a stuck
     collective. CuPy's keeps the GIL meanwhile, which would stop the threads that could end that.
     """
-    return _started_driver().cuEventQuery(ctypes.c_void_p(handle))
+    return started_driver().cuEventQuery(ctypes.c_void_p(handle))
 
 
 def query_stream(handle: int) -> int:
     """Like `query_event`, for all the work on a stream."""
-    return _started_driver().cuStreamQuery(ctypes.c_void_p(handle))
+    return started_driver().cuStreamQuery(ctypes.c_void_p(handle))
 
 
 @functools.cache
-def _started_driver() -> ctypes.CDLL:
+def started_driver() -> ctypes.CDLL:
+    """The driver's library, for the calls that CuPy lacks. They release the GIL."""
     return _open_driver()
 
 
 @functools.cache
 def _brief_driver() -> ctypes.PyDLL:
-    return ctypes.PyDLL(_started_driver()._name)
+    return ctypes.PyDLL(started_driver()._name)
 
 
 def _count_or_explain() -> int:

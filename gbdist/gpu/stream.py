@@ -21,7 +21,7 @@ from gbdist.gpu.borrowed import BorrowedArray, ProducerStream
 from gbdist.gpu.device import Device, Kernel
 from gbdist.gpu.errors import GpuError, GpuTimeoutError
 from gbdist.gpu.event import Event, record_event
-from gbdist.gpu.graph import Graph, StreamCall, instantiate
+from gbdist.gpu.graph import Graph, GraphPart, Launch
 from gbdist.gpu.runtime import query_stream
 
 # CUDA's queue takes about 1,000 entries, and an operation adds one or two. A tree is about 50
@@ -69,7 +69,7 @@ class Stream:
         self.ptr: int = self._handle.ptr
         self._position = 0
         self._next_mark = _MARK_EVERY
-        self._captured: list[StreamCall] | None = None
+        self._captured: list[Launch] | None = None
         self._held: deque[tuple[int, object]] = deque()
         self._marks: deque[Event] = deque()
         self._awaited_allocation: Any = None
@@ -101,16 +101,15 @@ class Stream:
         values = kernel_arguments(args)
         grid = grid if isinstance(grid, tuple) else (grid,)
         block = block if isinstance(block, tuple) else (block,)
-        if self._captured is not None:
-            # The caller may change a record before CUDA reads it. The original holds its targets.
-            frozen = [np.array(arg) if isinstance(arg, np.ndarray) else arg for arg in values]
+        if 0 in grid:  # CuPy would round it up to one block.
+            return
+        if self._captured is None:
+            self._enqueue(values, kernel.function, grid, block, values, shared_mem, self._handle)
         else:
-            frozen = values
-        if 0 not in grid:  # CuPy would round it up to one block.
-            self._enqueue(values, kernel.function, grid, block, frozen, shared_mem, self._handle)
+            self._captured.append(Launch(kernel, grid, block, values, shared_mem))
 
     def capture(self, work: Callable[[], object]) -> Graph:
-        """Record the launches, memsets and copies that `work` asks for, and run none of them.
+        """Record the kernels that `work` launches, and run none. It may enqueue nothing else.
 
         Their arguments are fixed now, so what changes between launches of the graph must be in
         device memory. This waits for the stream, since CUDA may allocate for a new graph.
@@ -123,16 +122,15 @@ class Stream:
             self._captured = None
         # Cut up, so that no launch of a graph can fill the queue.
         runs = [calls[start : start + _MARK_EVERY] for start in range(0, len(calls), _MARK_EVERY)]
-        parts = [self.device.call(instantiate, self.device, self._handle, run) for run in runs]
+        parts = [self.device.call(GraphPart, self.device, self.ptr, run) for run in runs]
         return Graph(self.ptr, parts)
 
     def launch_graph(self, graph: Graph) -> None:
         """Enqueue all that `capture` recorded."""
-        self._refuse_in_capture("launch a graph")
         if graph.stream != self.ptr:
             raise GpuError("A graph can only be launched on the stream that captured it.")
         for part in graph.parts:
-            self._enqueue(part, part.handle.launch, self._handle, count=len(part.calls))
+            self._enqueue(part, part.launch, count=len(part.launches))
 
     def memset(self, array: DeviceArray, byte: int = 0) -> None:
         """Enqueue setting every byte of a contiguous array."""
@@ -205,7 +203,6 @@ class Stream:
 
     def after(self, event: Event) -> None:
         """Make later work wait for another stream's event. The host does not wait."""
-        self._refuse_in_capture("wait for an event")
         self._enqueue(event, self._cuda.runtime.streamWaitEvent, self.ptr, event.handle.ptr)
 
     def synchronize(self) -> None:
@@ -252,10 +249,8 @@ class Stream:
     def _enqueue(
         self, uses: object, function: Callable[..., object], *args: Any, count: int = 1
     ) -> None:
-        if self._captured is None:
-            self.device.call(self._issue, uses, count, function, args)
-        else:
-            self._captured.append(StreamCall(uses, function, args))
+        self._refuse_in_capture("enqueue anything but a kernel")
+        self.device.call(self._issue, uses, count, function, args)
 
     def _issue(
         self, uses: object, count: int, function: Callable[..., object], args: tuple[Any, ...]

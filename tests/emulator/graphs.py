@@ -1,20 +1,21 @@
-"""Stream capture and CUDA graphs, by the rules of CUDA's programming guide and runtime header.
+"""CUDA graphs, by the rules of the real header. The stand-in driver passes its calls on to here.
 
-Work on a stream is an `Operation`: it is checked when it is made, and then either enqueued or, in a
-capture, kept for every launch of the graph. Where CUDA allows what would be a hazard for gbdist,
-such as an event or a collective inside a capture, that is a `MisuseError`.
+Stream capture is left out, since a wait for the whole GPU on any thread would make it fail.
 """
 
-import threading
+import ctypes
+import struct
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tests.emulator import memory
+from tests.emulator import build, memory
 from tests.emulator.machine import MisuseError, machine
 
-GLOBAL, THREAD_LOCAL, RELAXED = range(3)
-ILLEGAL_STATE, UNSUPPORTED, INVALIDATED, ISOLATION, WRONG_THREAD = 401, 900, 901, 905, 908
+# Of CUDA_KERNEL_NODE_PARAMS_v2: the kernel, its grid, block and shared memory, and four pointers.
+KERNEL_NODE = struct.Struct("P7I4P")
+RAISED = 999  # The status of a call whose exception `check_status` is to raise.
+alive = {}  # Graphs and executable graphs, by handle.
 
 
 class CUDARuntimeError(RuntimeError):
@@ -31,88 +32,97 @@ class Operation:
 
 
 @dataclass
-class Capture:
-    mode: int
-    position: int
-    thread: int = field(default_factory=threading.get_ident)
+class Graph:
+    device: int
     operations: list = field(default_factory=list)
     blocks: list = field(default_factory=list)
-    is_valid: bool = True
-
-    def invalidate(self, error):
-        self.is_valid = False
-        raise error
-
-    def forbid_unsafe_call(self):
-        """For cudaMalloc and its like, in a thread with the default capture mode."""
-        is_own = self.thread == threading.get_ident()
-        if self.mode == GLOBAL or (self.mode == THREAD_LOCAL and is_own):
-            self.invalidate(CUDARuntimeError(UNSUPPORTED))
 
 
-def submit(stream, operation):
-    if (capture := stream._capture) is None:
+@dataclass
+class Executable(Graph):
+    is_uploaded: bool = False
+
+
+def submit(stream, *operations):
+    for operation in operations:
         memory.require_ordered(stream, operation.addresses)
-        _count("host_calls")
         operation.enqueue(stream)
-    elif capture.is_valid:
-        capture.operations.append(operation)
-        capture.blocks += map(weakref.ref, memory.blocks_at(operation.addresses))
-    else:
-        raise CUDARuntimeError(INVALIDATED)
+    _count("host_calls")
 
 
-def begin_capture(stream, mode):
-    machine.require_current(stream.device_id, "The stream")
-    if stream._capture is not None:
-        raise CUDARuntimeError(ILLEGAL_STATE)
-    stream._capture = Capture(
-        RELAXED if mode is None else mode, machine.native.enqueued(stream.ptr)
-    )
-    machine.captures.append(stream._capture)
+class Driver:
+    """The calls, with their arguments as integers."""
 
+    def __init__(self, functions, find_stream):
+        self._functions, self._find_stream = functions, find_stream
+        kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *[ctypes.c_size_t] * 5)
+        self._callback = kind(self._call)
 
-def end_capture(stream):
-    """CuPy instantiates the graph in the same call."""
-    machine.require_current(stream.device_id, "The stream")
-    capture, stream._capture = stream._capture, None
-    if capture is None:
-        raise CUDARuntimeError(ILLEGAL_STATE)
-    machine.captures[:] = [other for other in machine.captures if other is not capture]
-    if capture.mode != RELAXED and capture.thread != threading.get_ident():
-        raise CUDARuntimeError(WRONG_THREAD)
-    if not capture.is_valid:
-        raise CUDARuntimeError(INVALIDATED)
-    if machine.native.enqueued(stream.ptr) != capture.position:
-        raise MisuseError("A collective was captured, which is not modelled.")
-    _require_no_collective(stream.device_id, "Instantiating a graph")
-    return Graph(stream.device_id, capture)
+    def connect(self):
+        hook = ctypes.c_void_p.in_dll(build.load_driver(), "emulator_graph_call")
+        hook.value = ctypes.cast(self._callback, ctypes.c_void_p).value
 
+    def _call(self, name, *arguments):
+        method = getattr(self, name.decode())
+        try:
+            method(*arguments[: method.__code__.co_argcount - 1])
+        except BaseException as error:
+            machine.thread.raised = error
+            return RAISED
+        return 0
 
-class Graph:
-    def __init__(self, device, capture):
-        self._device, self._operations, self._blocks = device, capture.operations, capture.blocks
-        self._is_uploaded = False
+    def create(self, out):
+        _hand_out(out, Graph(machine.current()))
 
-    def upload(self, stream=None):
-        machine.require_current(self._device, "The graph")
-        if stream is None or stream.device_id != self._device:
-            raise MisuseError("A graph is put on the default stream or another GPU's.")
-        if stream._capture is not None:
-            stream._capture.invalidate(CUDARuntimeError(UNSUPPORTED))
-        if not self._is_uploaded:
-            _require_no_collective(self._device, "Uploading a graph, as its first launch does,")
-        self._is_uploaded = True
+    def add_kernel(self, out, handle, dependencies, count, parameters):
+        graph = _find(handle, Graph)
+        after = (ctypes.c_size_t * count).from_address(dependencies)
+        if list(after) != [id(operation) for operation in graph.operations[-1:]]:
+            raise MisuseError("A node does not follow the one before, so they may run at once.")
+        node = KERNEL_NODE.unpack(ctypes.string_at(parameters, KERNEL_NODE.size))
+        function, *shape, shared_mem, arguments, extra, _, _ = node
+        if extra:
+            raise CUDARuntimeError(1)
+        operation = self._functions[function].as_node(shape[:3], shape[3:], arguments, shared_mem)
+        graph.operations.append(operation)
+        graph.blocks += map(weakref.ref, memory.blocks_at(operation.addresses))
+        ctypes.c_size_t.from_address(out).value = id(operation)
 
-    def launch(self, stream=None):
-        self.upload(stream)
-        if any(block() is None for block in self._blocks):
+    def instantiate(self, out, handle):
+        graph = _find(handle, Graph)
+        _require_no_collective(graph.device, "Instantiating a graph")
+        _hand_out(out, Executable(graph.device, list(graph.operations), list(graph.blocks)))
+
+    def upload(self, handle, stream):
+        graph = _find(handle, Executable)
+        self._find_stream(stream)
+        if not graph.is_uploaded:
+            _require_no_collective(graph.device, "Uploading a graph, as its first launch does,")
+        graph.is_uploaded = True
+
+    def launch(self, handle, stream):
+        self.upload(handle, stream)
+        graph = alive[handle]
+        if any(block() is None for block in graph.blocks):
             raise MisuseError("A graph is launched after memory that it uses was freed.")
-        _count("host_calls")
         _count("graph_launches")
-        for operation in self._operations:
-            memory.require_ordered(stream, operation.addresses)
-            operation.enqueue(stream)
+        submit(self._find_stream(stream), *graph.operations)
+
+    def destroy(self, handle):
+        """Launches that are in flight still finish."""
+        del alive[handle]
+
+
+def _hand_out(out, graph):
+    alive[id(graph)] = graph
+    ctypes.c_size_t.from_address(out).value = id(graph)
+
+
+def _find(handle, kind):
+    if type(graph := alive.get(handle)) is not kind:
+        raise MisuseError(f"{handle:#x} is not a live {kind.__name__}.")
+    machine.require_current(graph.device, "The graph")
+    return graph
 
 
 def _require_no_collective(device, what):

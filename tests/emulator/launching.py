@@ -16,7 +16,7 @@ DEFAULT_SHARED_LIMIT = 48 << 10
 QUEUE_DEPTH = 1024
 _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _LAUNCH = struct.Struct("P8IQ")
-_functions = {}
+functions = {}
 
 
 class CUDADriverError(RuntimeError):
@@ -43,7 +43,6 @@ def load_image(image):
 class Module:
     def load(self, cubin):
         self._device = machine.current()
-        machine.unsafe_call()
         self._library = load_image(cubin)
 
     def get_function(self, name):
@@ -58,18 +57,17 @@ class Function:
         except ValueError:
             raise CUDADriverError("CUDA_ERROR_NOT_FOUND: named symbol not found") from None
         self._name, self._device = funcname, module._device
-        self._packers = _packers_for(ctypes.addressof(self._entry))
+        self._packers, self._sizes = _packers_for(ctypes.addressof(self._entry))
         self._dynamic_limit = None
         self.ptr = id(self)
-        _functions[self.ptr] = self
+        functions[self.ptr] = self
 
     def __call__(self, grid, block, args, shared_mem=0, stream=None):
         name, device = self._name, self._device
         machine.require_current(device, name)
         if stream is None or stream.device_id != device:
             raise MisuseError(f"{name} is launched on the default stream or another GPU's.")
-        grid, block = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
-        shared_limit = self._check_limits(grid, block, shared_mem)
+        shape = self._checked_shape((*grid, 1, 1)[:3], (*block, 1, 1)[:3], shared_mem)
         if len(args) != len(self._packers):
             raise MisuseError(f"{name} takes {len(self._packers)} arguments, got {len(args)}.")
         parts = []
@@ -78,13 +76,24 @@ class Function:
                 parts.append(pack(arg))
         except MisuseError as error:
             raise MisuseError(f"Argument {len(parts)} of {name} (from 0) {error}.") from None
-        packed = b"".join(parts)
-        if stray := machine.native.stray_pointer(device, packed, len(packed)):
-            raise MisuseError(f"{name} gets {stray:#x}, which is freed or on another GPU.")
-        enqueue = functools.partial(
-            self._enqueue, (*grid, *block, shared_mem, shared_limit), packed
-        )
-        graphs.submit(stream, graphs.Operation(enqueue, memoryview(packed).cast("Q")))
+        graphs.submit(stream, self._operation(shape, b"".join(parts)))
+
+    def as_node(self, grid, block, arguments, shared_mem):
+        """Like the driver, copy each parameter's bytes from the array of pointers `arguments`."""
+        machine.require_current(self._device, self._name)
+        shape = self._checked_shape(tuple(grid), tuple(block), shared_mem)
+        places = (ctypes.c_size_t * len(self._sizes)).from_address(arguments)
+        parts = map(ctypes.string_at, places, self._sizes)
+        return self._operation(shape, b"".join(part + bytes(-len(part) % 16) for part in parts))
+
+    def _checked_shape(self, grid, block, shared_mem):
+        return (*grid, *block, shared_mem, self._check_limits(grid, block, shared_mem))
+
+    def _operation(self, shape, packed):
+        if stray := machine.native.stray_pointer(self._device, packed, len(packed)):
+            raise MisuseError(f"{self._name} gets {stray:#x}, which is freed or on another GPU.")
+        enqueue = functools.partial(self._enqueue, shape, packed)
+        return graphs.Operation(enqueue, memoryview(packed).cast("Q"))
 
     def _enqueue(self, shape, packed, stream):
         name = self._name
@@ -116,22 +125,23 @@ class Function:
 
 def get_attribute(attribute, f):
     # CUDA's default is 48 KiB less the static part, which is only known here as the kernel runs.
-    return _functions[f]._dynamic_limit or 0
+    return functions[f]._dynamic_limit or 0
 
 
 def set_attribute(f, attribute, value):
-    machine.require_current(_functions[f]._device, "The kernel")
+    machine.require_current(functions[f]._device, "The kernel")
     if value > machine.settings["shared_memory"]:
         raise CUDADriverError("CUDA_ERROR_INVALID_VALUE: invalid argument")
-    _functions[f]._dynamic_limit = value
+    functions[f]._dynamic_limit = value
 
 
 @functools.cache
 def _packers_for(address):
     described = (_Parameter * 4096)()
     parameters = iter(described[: _Entry.from_address(address).describe(described)])
-    packers = []
+    packers, sizes = [], []
     for parameter in parameters:
+        sizes.append(parameter.size)
         kind = chr(parameter.kind)
         if kind == "p":
             packers.append(_pack_pointer)
@@ -141,7 +151,7 @@ def _packers_for(address):
             packers.append(_record_packer(parameter.size, layout if kind == "V" else None))
         else:
             packers.append(functools.partial(_pack_scalar, np.dtype(f"{kind}{parameter.size}")))
-    return packers
+    return packers, sizes
 
 
 def _pack_pointer(arg):

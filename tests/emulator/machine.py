@@ -18,6 +18,7 @@ _SIGNATURES = {
     "create_stream": (c_void_p, c_int),
     "destroy_stream": (None, c_void_p),
     "enqueued": (c_uint64, c_void_p),
+    "query": (c_int, c_void_p, c_uint64),
     "has_collective": (c_bool, c_int),
     "error": (c_char_p, c_int),
     "launch": (c_size_t, c_void_p, c_char_p, c_char_p, c_char_p, c_size_t),
@@ -79,7 +80,7 @@ class Native:
         # Calls that return at once keep the GIL: handing it over costs more than they do.
         brief = ctypes.PyDLL(waiting._name)
         for name, (result, *arguments) in _SIGNATURES.items():
-            function = (waiting if name == "reset" else brief)[f"emulator_{name}"]
+            function = (waiting if name in ("reset", "query") else brief)[f"emulator_{name}"]
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
         return getattr(self, wanted)
@@ -90,7 +91,6 @@ class Machine:
         self.native = Native()
         self.counters = Counters()
         self.settings = None
-        self.captures = []  # Those in progress.
         self.thread = threading.local()
         self.seed(0)
 
@@ -100,7 +100,6 @@ class Machine:
 
     def start(self):
         self.settings = switch.settings()
-        self.captures = []
         self.thread = threading.local()
         self._driver = ctypes.PyDLL(build.load_driver()._name)
         self._driver.emulator_new_machine()
@@ -144,11 +143,6 @@ class Machine:
         if self.selected is None:
             raise MisuseError("No device is current, so CUDA would create a context on GPU 0.")
         return self.selected
-
-    def unsafe_call(self):
-        """Note a call that a capture in progress may forbid, such as an allocation."""
-        for capture in list(self.captures):
-            capture.forbid_unsafe_call()
 
     def require_current(self, device, what):
         if self.current() != device:

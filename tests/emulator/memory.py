@@ -22,7 +22,6 @@ class Memory:
 
     def __init__(self, size):
         self.size, self.device_id = size, machine.current()
-        machine.unsafe_call()
         counters = machine.counters
         if counters.live_bytes[self.device_id] + size > machine.settings["memory"]:
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
@@ -114,7 +113,6 @@ def alloc(size):
 def alloc_pinned_memory(size):
     """Like CuPy's pool, hand a dropped block out again at once, whatever is still copying it."""
     machine.current()
-    machine.unsafe_call()
     try:
         pages = _pinned_pool[size].pop()
     except IndexError:

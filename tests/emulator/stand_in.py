@@ -23,6 +23,7 @@ _recording = threading.RLock()
 _programs = {}
 _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 3
 _LEGACY, _PER_THREAD = 1, 2
+_NOT_READY = 600
 
 
 class NVRTCError(RuntimeError):
@@ -34,7 +35,6 @@ class Stream:
         self.device_id = machine.current()
         self.ptr = native.create_stream(self.device_id)
         self.waited_for = {}  # The position on each other stream that this one comes after.
-        self._capture = None
         _streams[self.ptr] = self
         weakref.finalize(self, native.destroy_stream, self.ptr).atexit = False
 
@@ -42,12 +42,6 @@ class Stream:
         machine.require_current(self.device_id, "The stream")
         _stream_state().current = self
         return self
-
-    def begin_capture(self, mode=None):
-        graphs.begin_capture(self, mode)
-
-    def end_capture(self):
-        return graphs.end_capture(self)
 
     def __enter__(self):
         _stream_state().stack.append(self)
@@ -142,8 +136,15 @@ def _own_stream(stream):
     return stream
 
 
+def _find_stream(stream):
+    return _streams[_own_stream(stream)]
+
+
 def _submit(stream, addresses, enqueue):
-    graphs.submit(_streams[_own_stream(stream)], graphs.Operation(enqueue, addresses))
+    graphs.submit(_find_stream(stream), graphs.Operation(enqueue, addresses))
+
+
+_graph_driver = graphs.Driver(launching.functions, _find_stream)
 
 
 def _own_memory(address, size):
@@ -157,8 +158,17 @@ def _check_index(device):
 
 
 def check_status(status):
+    if status == graphs.RAISED:
+        raise vars(machine.thread).pop("raised")
     if status:
         raise CUDARuntimeError(status)
+
+
+def device_synchronize():
+    for stream in filter(None, [reference() for reference in _streams.valuerefs()]):
+        end = native.enqueued(stream.ptr)
+        while stream.device_id == machine.current() and (status := native.query(stream.ptr, end)):
+            check_status(0 if status == _NOT_READY else status)
 
 
 def set_device(device):
@@ -216,8 +226,6 @@ def memset_async(ptr, value, size, stream):
 
 def event_record(event, stream):
     machine.require_current(_events[event]._device, "The event")
-    if capture := _streams[_own_stream(stream)]._capture:
-        capture.invalidate(MisuseError("An event is recorded in a capture, and can't be polled."))
     point = _events[event]._point
     with _recording:
         point.stream = _own_stream(stream)
@@ -233,8 +241,6 @@ def event_elapsed_time(start, end):
 
 
 def stream_wait_event(stream, event):
-    if capture := _streams[_own_stream(stream)]._capture:
-        capture.invalidate(CUDARuntimeError(graphs.ISOLATION))
     point = _events[event]._point
     if point.stream:
         waiting, position = _streams[_own_stream(stream)], point.position
@@ -266,6 +272,7 @@ runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
     check_status=check_status,
     deviceGetPCIBusId=lambda device: f"0000:{device + 1:02x}:00.0",
+    deviceSynchronize=device_synchronize,
     driverGetVersion=lambda: 13000,
     eventElapsedTime=event_elapsed_time,
     eventRecord=event_record,
@@ -280,9 +287,6 @@ runtime = SimpleNamespace(
     memsetAsync=memset_async,
     runtimeGetVersion=lambda: 13000,
     setDevice=set_device,
-    streamCaptureModeGlobal=graphs.GLOBAL,
-    streamCaptureModeRelaxed=graphs.RELAXED,
-    streamCaptureModeThreadLocal=graphs.THREAD_LOCAL,
     streamLegacy=_LEGACY,
     streamWaitEvent=stream_wait_event,
 )
@@ -318,7 +322,6 @@ NAMES = {
     },
     "cupy.cuda": {
         "Event": Event,
-        "Graph": graphs.Graph,
         "MemoryPointer": memory.MemoryPointer,
         "Module": launching.Module,
         "Stream": Stream,
@@ -344,4 +347,5 @@ def fill(module):
     if module.__name__ == "cupy":
         if machine.settings is None:  # A child process.
             machine.start()
+        _graph_driver.connect()
         importlib.import_module("cupy.cuda")

@@ -1,5 +1,6 @@
-"""The stand-ins offer only what the real CuPy and NCCL have."""
+"""The stand-ins offer only what the real CuPy, driver and NCCL have."""
 
+import ctypes
 import importlib.util
 import inspect
 import re
@@ -8,7 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from gbdist.distributed.nccl import collectives, library
-from tests.emulator import build, stand_in
+from gbdist.gpu import graph
+from tests.emulator import build, graphs, stand_in
 
 
 def public(namespace):
@@ -59,3 +61,26 @@ def test_the_stand_in_nccl_and_our_constants_match_the_real_library():
     kinds = {"i": "Int", "u": "Uint", "f": "Float"}
     for name, code in collectives._TYPES.items():
         assert name[0] not in kinds or constants[f"{kinds[name[0]]}{8 * int(name[1])}"] == code
+
+
+def test_our_graph_calls_and_their_record_match_the_drivers_header():
+    roots = map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
+    header = next(path for root in roots for path in root.glob("*/include/cuda.h"))
+    node, record = graph._KernelNode, "CUDA_KERNEL_NODE_PARAMS_v2"
+    assert ctypes.sizeof(node) == graphs.KERNEL_NODE.size
+    facts = [f"sizeof({record}) == {ctypes.sizeof(node)}"]
+    for name, kind in node._fields_:
+        facts.append(f"offsetof({record}, {name}) == {getattr(node, name).offset}")
+        facts.append(f"sizeof({record}::{name}) == {ctypes.sizeof(kind)}")
+    for name, arguments in graph._SIGNATURES.items():
+        facts.append(f"sizes({name}) == {''.join(str(ctypes.sizeof(each)) for each in arguments)}")
+    source = f"""
+        #include <cstddef>
+        #include "{header}"
+        template <class... T> constexpr int sizes(CUresult (*)(T...)) {{
+            int digits = 0;
+            return ((digits = 10 * digits + sizeof(T)), ...);
+        }}
+    """
+    source += "".join(f"static_assert({fact});\n" for fact in facts)
+    build.run_compiler("-fsyntax-only", "-xc++", "-", source=source)

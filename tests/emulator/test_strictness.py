@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from gbdist import gpu
-from tests.emulator import emulated_gpus
+from tests.emulator import emulated_gpus, nccl
 from tests.emulator.machine import MisuseError
 from tests.emulator.test_kernels import JOB, arrival_order, histogram_scan_is_right, open_probe
+from tests.ranks import rank_outcomes
 
 pytestmark = pytest.mark.emulator
 POISON = np.frombuffer(b"\xcd" * 4, np.int32)[0]
@@ -142,6 +143,23 @@ def test_calls_that_could_block_or_use_the_wrong_device_are_refused(emulator):
     cuda.runtime.setDevice(1)
     with pytest.raises(MisuseError, match="belongs to GPU 0, but 1 is current"):
         kernel.function((1,), (1,), (None, np.int32(0)), 0, stream._handle)
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("method", ["_allgather_into", "_reduce_scatter_into"])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_collectives_buffers_may_overlap_only_at_the_ranks_own_part(emulator, method, in_place):
+    def work(comm):
+        whole = comm.stream.to_device(np.arange(2))
+        part = whole[comm.rank if in_place else 1 - comm.rank :][:1]
+        getattr(comm, method)(*((whole, part) if "gather" in method else (part, whole)))
+        return comm.stream.download(part)[0]
+
+    outcomes, misuse = rank_outcomes(work, 2, "nccl"), nccl.take_misuse()
+    if in_place:
+        assert outcomes == [0, 1 if "gather" in method else 2] and not misuse
+    else:
+        assert "overlap and are not in place" in misuse
 
 
 def test_counters(emulator):

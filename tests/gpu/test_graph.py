@@ -8,6 +8,7 @@ import pytest
 
 from gbdist import gpu
 from gbdist.distributed import MemoryStore, init_process_group
+from tests.emulator import graphs
 from tests.emulator.test_kernels import JOB, open_probe
 
 
@@ -19,16 +20,26 @@ def counter(gpus):
     return stream, count, lambda: stream.launch(kernel, 1, 1, (count, np.int32(1)))
 
 
-def test_a_graph_runs_in_order_at_each_launch_and_not_at_capture(counter):
+def test_a_graph_runs_at_each_launch_and_not_at_capture(counter):
     stream, count, add = counter
-    saved = stream.to_device(np.array([-1], np.int32))
-    graph = stream.capture(lambda: (add(), stream.copy(saved, count), stream.memset(count), add()))
-    assert (stream.download(count)[0], stream.download(saved)[0]) == (0, -1)
+    graph = stream.capture(lambda: (add(), add()))
+    assert stream.download(count)[0] == 0
     for start in (10, 20):
         stream.upload(count, np.array([start], np.int32))
         stream.launch_graph(graph)
         add()
-        assert (stream.download(count)[0], stream.download(saved)[0]) == (2, start + 1)
+        assert stream.download(count)[0] == start + 3
+
+
+def test_a_graphs_kernels_run_one_after_another(gpus):
+    stream, kernel = open_probe("use_record")
+    out, job = stream.device.empty(1, np.float64), np.zeros(1, JOB)
+    job["out"] = out.ptr
+    graph = stream.capture(
+        lambda: [stream.launch(kernel, 1, 1, (job, np.int64(turn))) for turn in range(50)]
+    )
+    stream.launch_graph(graph)
+    assert stream.download(out)[0] == 49
 
 
 def test_each_launch_keeps_the_arguments_that_it_was_captured_with(gpus):
@@ -62,6 +73,7 @@ def test_what_a_graph_cannot_hold_is_refused_and_the_stream_goes_on(counter):
         stream.synchronize,
         lambda: stream.download(count),
         lambda: stream.upload(count, np.ones(1, np.int32)),
+        lambda: stream.memset(count),
         lambda: stream.after(event),
         lambda: stream.launch_graph(graph),
         lambda: stream.capture(add),
@@ -69,7 +81,7 @@ def test_what_a_graph_cannot_hold_is_refused_and_the_stream_goes_on(counter):
         with pytest.raises(gpu.GpuError, match="while a graph is captured"):
             stream.capture(lambda mistake=mistake: (add(), mistake()))
     _, kernel = open_probe("increment")
-    with pytest.raises(gpu.GpuError, match="CUDA_ERROR_INVALID_VALUE"):
+    with pytest.raises(gpu.GpuError, match=r"(?i)invalid"):
         stream.capture(lambda: stream.launch(kernel, 1, 4096, (count, np.int32(1))))
     with pytest.raises(gpu.GpuError, match="the stream that captured it"):
         gpu.Stream(stream.device, 60).launch_graph(graph)
@@ -77,19 +89,15 @@ def test_what_a_graph_cannot_hold_is_refused_and_the_stream_goes_on(counter):
     assert stream.download(count)[0] == 1
 
 
-def test_other_threads_may_allocate_and_launch_during_a_capture(counter):
-    stream, count, _ = counter
-    other, kernel = open_probe("increment")
-
-    def launch_slowly(*args):
-        with ThreadPoolExecutor(1) as thread:
-            big = thread.submit(other.to_device, np.ones(3 << 20, np.uint8)).result()
-            assert thread.submit(other.download, big).result().all()
-        kernel.function(*args)
-
-    slow = gpu.Kernel("increment", stream.device, launch_slowly)
-    stream.launch_graph(stream.capture(lambda: stream.launch(slow, 1, 1, (count, np.int32(1)))))
-    assert stream.download(count)[0] == 1
+def test_another_thread_may_wait_for_the_whole_gpu_while_a_graph_is_made(counter):
+    stream, count, add = counter
+    device = stream.device
+    with ThreadPoolExecutor(1) as thread:
+        made = thread.submit(stream.capture, lambda: [add() for _ in range(300)])
+        while not made.done():
+            device.call(device.cuda.runtime.deviceSynchronize)
+    stream.launch_graph(made.result())
+    assert stream.download(count)[0] == 300
 
 
 @pytest.mark.parametrize("needs_sync", [False, True])
@@ -110,12 +118,13 @@ def test_memory_lives_as_long_as_the_graph_and_its_launches(emulator, counter):
     stream, live = counter[0], emulator.counters.live_bytes
     gc.collect()
     before, arrays = live[0], [stream.device.empty(1000, np.uint8)]
-    graph = stream.capture(lambda: stream.memset(arrays.pop()))
+    kernel, others = open_probe("increment")[1], set(graphs.alive)
+    graph = stream.capture(lambda: stream.launch(kernel, 1, 1, (arrays.pop(), np.int32(1))))
     stream.synchronize()
     emulator.counters.reset()
     stream.launch_graph(graph)
     del graph
-    assert live[0] == before + 1000
+    assert live[0] == before + 1000 and len(set(graphs.alive) - others) == 1
     stream.synchronize()
-    assert live[0] == before
+    assert live[0] == before and set(graphs.alive) <= others
     assert emulator.counters.host_calls == emulator.counters.graph_launches == 1

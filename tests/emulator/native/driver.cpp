@@ -11,7 +11,14 @@ struct Event {
   bool polled;
 };
 
+// Runs the method of that name of Driver, in graphs.py.
+int (*emulator_graph_call)(const char* name, void*, void*, void*, size_t, void*) = nullptr;
+
 namespace {
+
+int graph_call(const char* name, void* a, void* b = 0, void* c = 0, size_t d = 0, void* e = 0) {
+  return emulator_graph_call(name, a, b, c, d, e);
+}
 
 // Each use of the emulator is a new machine, on which no thread has a context yet.
 long machine = 0, opened_devices = 0;
@@ -83,6 +90,21 @@ int cuStreamQuery(void* stream) {
   if (!status) __atomic_add_fetch(&emulator_events_polled, 1, __ATOMIC_RELAXED);
   return status;
 }
+
+int cuGraphCreate(void** graph, unsigned flags) { return flags ? 1 : graph_call("create", graph); }
+
+int cuGraphAddKernelNode_v2(void** node, void* graph, void** after, size_t count, void* params) {
+  return graph_call("add_kernel", node, graph, after, count, params);
+}
+
+int cuGraphInstantiateWithFlags(void** executable, void* graph, unsigned long long flags) {
+  return flags ? 1 : graph_call("instantiate", executable, graph);
+}
+
+int cuGraphUpload(void* graph, void* stream) { return graph_call("upload", graph, stream); }
+int cuGraphLaunch(void* graph, void* stream) { return graph_call("launch", graph, stream); }
+int cuGraphDestroy(void* graph) { return graph_call("destroy", graph); }
+int cuGraphExecDestroy(void* graph) { return graph_call("destroy", graph); }
 
 int cuGetErrorString(int, const char** text) {
   *text = "an error of the emulated driver";

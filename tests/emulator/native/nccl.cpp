@@ -224,6 +224,9 @@ int collective(const char* name, Call call, const void* from, void* to, Comm* co
       emulator::owner_of(to, call.received_bytes(comm->size)) != comm->device) {
     return misuse(std::string(name) + " with a stream or buffer that is not on its GPU");
   }
+  if (call.overlaps_wrongly(from, to, comm->rank, comm->size)) {
+    return misuse(std::string(name) + " with buffers that overlap and are not in place");
+  }
   const auto launch = [=, wire = comm->wire] {
     ++comm->running;
     const auto body = [=] {

@@ -66,6 +66,16 @@ struct Call {
   int algorithm() const { return kind == kAllReduce && bytes() <= 1024 ? 0 : 1; }
   std::size_t sent_bytes(int ranks) const { return bytes() * (kind == kReduceScatter ? ranks : 1); }
   std::size_t received_bytes(int ranks) const { return bytes() * (kind == kAllGather ? ranks : 1); }
+
+  // In place, the smaller buffer is this rank's part of the larger. No other overlap is defined.
+  bool overlaps_wrongly(const void* from, const void* to, int rank, int ranks) const {
+    const auto source = std::size_t(from), target = std::size_t(to);
+    if (source >= target + received_bytes(ranks) || target >= source + sent_bytes(ranks)) {
+      return false;
+    }
+    const std::size_t own = rank * bytes();
+    return source + (kind == kReduceScatter ? own : 0) != target + (kind == kAllGather ? own : 0);
+  }
 };
 
 struct UniqueId {

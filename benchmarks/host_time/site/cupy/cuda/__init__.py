@@ -44,7 +44,8 @@ def _tree_was_read() -> None:
     """Time the middle three fifths of the trees, when all ranks are in their stride."""
     count, fifth = next(_trees_read), _JOB["trees"] // 5 * len(_devices)
     if count in (fifth, 4 * fifth):
-        _window.append([time.process_time(), *map(_library.null_count, range(3))])
+        made = [_library.null_count(kind) + _driver.null_count(kind) for kind in range(3)]
+        _window.append([time.process_time(), *made])
     if count == 4 * fifth:
         seconds, *calls = (end - start for start, end in zip(*_window, strict=True))
         each = [value / (3 * fifth) for value in calls]
@@ -72,7 +73,7 @@ def _set_context(context: int) -> None:
 
 
 class _Handle:
-    """A stream, an event, a module, a kernel or a graph."""
+    """A stream, an event, a module or a kernel."""
 
     ptr = 1
 
@@ -88,9 +89,8 @@ class _Handle:
     def _another(self, *args: Any) -> "_Handle":
         return _Handle()
 
-    launch = __call__
-    get_function = end_capture = _another
-    use = load = upload = begin_capture = __exit__ = _nothing
+    get_function = _another
+    use = load = __exit__ = _nothing
 
 
 class Event(_Handle):
@@ -154,7 +154,6 @@ runtime = SimpleNamespace(
     memcpyHostToDevice=1,
     memsetAsync=lambda *args: _copy(),
     setDevice=lambda device: _set_context(device + 1),
-    streamCaptureModeRelaxed=2,
     streamLegacy=1,
     streamWaitEvent=_nothing,
 )
