@@ -1,4 +1,4 @@
-"""Time exact SHAP values on the CPU beside XGBoost's pred_contribs, on the same trees.
+"""Time exact SHAP and interaction values on the CPU beside XGBoost's, on the same trees.
 
 gbdist trains each model and exports it, so both libraries explain the same forest. They take
 turns, and a figure is the median of the repeats. The first call, which prepares the forest, is
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--rows", type=int, default=1000, help="the rows to explain")
+    add("--interaction-rows", type=int, default=100, help="the rows for interaction values")
     add("--trees", type=int, default=100)
     add("--repeats", type=int, default=3)
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -48,26 +50,40 @@ def milliseconds(call: Callable[[], object]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def measure(name: str, rows: int, depth: int, options: argparse.Namespace) -> dict[str, float]:
+def measure(name: str, rows: int, depth: int, options: argparse.Namespace) -> dict[str, dict]:
     X_train, y_train, X, _ = workloads.WORKLOADS[name](rows)
-    X = X[: options.rows]
     estimator = GBDistClassifier(
         n_estimators=options.trees, max_depth=depth, n_jobs=options.threads, device="cpu"
     ).fit(X_train, y_train)
     with tempfile.TemporaryDirectory() as folder:
         to_xgboost(estimator, f"{folder}/model.json")
         booster = xgboost.Booster({"nthread": options.threads}, model_file=f"{folder}/model.json")
-    matrix = xgboost.DMatrix(X, nthread=options.threads)
+
+    def beside_xgboost(method: Callable, flag: str, n_rows: int) -> dict[str, float]:
+        matrix = xgboost.DMatrix(X[:n_rows], nthread=options.threads)
+        theirs = partial(booster.predict, matrix, **{flag: True})
+        return compare(partial(method, X[:n_rows]), theirs, options.repeats)
+
+    case = f"{name}, depth {depth}"
+    return {
+        case: beside_xgboost(estimator.shap_values, "pred_contribs", options.rows),
+        f"{case}, interactions": beside_xgboost(
+            estimator.shap_interaction_values, "pred_interactions", options.interaction_rows
+        ),
+    }
+
+
+def compare(our_call: Callable, their_call: Callable, repeats: int) -> dict[str, float]:
     results = {}
 
     def ours() -> None:
-        results["ours"] = estimator.shap_values(X)
+        results["ours"] = our_call()
 
     def theirs() -> None:
-        results["theirs"] = booster.predict(matrix, pred_contribs=True)
+        results["theirs"] = their_call()
 
     first_call = milliseconds(ours)
-    turns = [(milliseconds(ours), milliseconds(theirs)) for _ in range(options.repeats)]
+    turns = [(milliseconds(ours), milliseconds(theirs)) for _ in range(repeats)]
     return {
         "gbdist_ms": statistics.median(our for our, _ in turns),
         "first_call_ms": first_call,
@@ -79,13 +95,11 @@ def measure(name: str, rows: int, depth: int, options: argparse.Namespace) -> di
 
 def main() -> None:
     options = parse_arguments()
-    figures = {
-        f"{name}, depth {depth}": measure(name, rows, depth, options) for name, rows, depth in CASES
-    }
+    figures = {key: each for case in CASES for key, each in measure(*case, options).items()}
     lines = [
         [case, *(report.number(each[key]) for key in HEADINGS)] for case, each in figures.items()
     ]
-    settings = {key: getattr(options, key) for key in ("rows", "trees", "repeats", "threads")}
+    settings = {key: value for key, value in vars(options).items() if key != "out"}
     results = {"machine": report.machine(["gbdist", "xgboost"]), **settings, "cases": figures}
     report.publish(
         options.out, "explain", results, report.markdown(["model", *HEADINGS.values()], lines)

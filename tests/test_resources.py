@@ -152,6 +152,7 @@ def test_results_that_cannot_fit_are_refused():
         getattr(model, method)(X)
 
     methods = "predict", "predict_proba", "staged_predict", "apply", "shap_values"
+    methods += ("shap_interaction_values",)
     results = outcomes(*(partial(predict, method) for method in methods))
     assert_all_match(results, r"MemoryError: The results for 5,000,000 rows.* GB.*in batches")
 

@@ -323,17 +323,37 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         ndarray of shape (n_samples, n_features + 1) or (n_samples, n_outputs, n_features + 1)
             The last column is the bias. A row sums to ``predict(X, output_margin=True)``.
         """
-        model = self._fitted()
+        return self._explain(X, interactions=False)
+
+    def shap_interaction_values(self, X: Any) -> Any:
+        """Divide each SHAP value among the feature's pairs with the others, exactly.
+
+        Parameters
+        ----------
+        X : array, frame, sparse matrix, device array, Dask collection or Dataset
+            As for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features + 1, n_features + 1)
+            With several outputs, their axis comes second. Each matrix is symmetric, with the main
+            effects and then the bias on its diagonal. Its rows sum to `shap_values`.
+        """
+        return self._explain(X, interactions=True)
+
+    def _explain(self, X: Any, interactions: bool) -> Any:
+        model, of_part = self._fitted(), partial(self._explain, interactions=interactions)
         X, _ = self._rows(X)
         if engines.is_lazy(X):
-            return engines.map_rows(self.shap_values, X)
+            return engines.map_rows(of_part, X)
         if source_kind(X) in STREAMED:
-            return streaming.map_batches(self, self.shap_values, X)
-        # Unused columns stay zero, and take no memory if they fill whole pages.
-        row_bytes = model.forest.n_outputs * min(8 * (model.schema.n_features + 1), mmap.PAGESIZE)
-        matrix = self._read(X, row_bytes)
+            return streaming.map_batches(self, of_part, X)
+        # Unused columns' SHAP values stay zero, and take no memory if they fill whole pages.
+        side = model.schema.n_features + 1
+        output_bytes = 8 * side**2 if interactions else min(8 * side, mmap.PAGESIZE)
+        matrix = self._read(X, model.forest.n_outputs * output_bytes)
         with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
-            values = backend.shap_values(model.best_forest, matrix)
+            values = backend.shap_values(model.best_forest, matrix, interactions)
         return values[:, 0] if model.forest.n_outputs == 1 else values
 
     def _predicted(self) -> ResultForm:
@@ -394,9 +414,10 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
     def _read(self, X: Any, row_bytes: int) -> Matrix:
         """The rows to predict, if their results fit in memory at `row_bytes` each."""
         if isinstance(X, EncodedBatch):
-            return X.matrix
-        with _PREDICTION_ADVICE:
-            matrix = to_matrix(X, self.model_.schema, type(self).__name__)
+            matrix = X.matrix
+        else:
+            with _PREDICTION_ADVICE:
+                matrix = to_matrix(X, self.model_.schema, type(self).__name__)
         if (needed := matrix.shape[0] * row_bytes) > CHECKED_BYTES:
             what = f"The results for {matrix.shape[0]:,} rows, at {row_bytes:,} bytes each,"
             require_memory(needed, what, _PREDICTION_ADVICE.remedy)

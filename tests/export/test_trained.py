@@ -71,6 +71,8 @@ def test_other_tools_agree(estimator, y, tmp_path):
     )
     matrix = xgboost.DMatrix(X[:100], enable_categorical=True, nthread=1)
     assert_allclose(booster.predict(matrix, pred_contribs=True), values, atol=1e-5)
+    pairs = booster.predict(matrix, pred_interactions=True)
+    assert_allclose(estimator.shap_interaction_values(X[:100]), pairs, atol=1e-5)
 
 
 def test_one_split_between_timestamps_is_noticed(tmp_path):

@@ -28,7 +28,7 @@ def train_and_predict(scenario):
     on_cpu, on_gpu = (scenario.estimator(device=d).fit(**arguments) for d in ("cpu", "cuda:0"))
     assert on_gpu.model_.fingerprint() == on_cpu.model_.fingerprint(), scenario
     assert on_gpu.evals_result_ == on_cpu.evals_result_, scenario
-    for method in ("predict", "apply", "shap_values"):
+    for method in ("predict", "apply", "shap_values", "shap_interaction_values"):
         rows = foreign(X) if isinstance(X, np.ndarray) else X
         found = getattr(on_gpu, method)(rows)
         found = found if isinstance(found, np.ndarray) else to_host(found)

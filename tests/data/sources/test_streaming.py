@@ -107,6 +107,9 @@ def test_predictions_and_scores(task, other):
     for name in ("predict", "predict_proba", "apply", "shap_values", "score"):
         if method := getattr(model, name, None):
             np.testing.assert_array_equal(method(streamed), method(held))
+    assert model.shap_interaction_values(streamed).tobytes() == (
+        model.shap_interaction_values(held).tobytes()
+    )
     assert model.predict(Dataset(list)).shape == (0,)
     with pytest.raises(TypeError, match="need X in memory"):
         model.staged_predict(streamed)
