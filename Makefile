@@ -17,7 +17,7 @@ FORMATTED_SOURCES := $(shell find kernels tests -name '*.h' -o -name '*.cpp' -o 
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo install dev data system-packages lint format test-torchrun clean
-.PHONY: gpu-check gpu-rehearsal
+.PHONY: gpu-check gpu-rehearsal wheels
 
 test: lint system-packages data
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --strict-skips --file-times $(ARGS)
@@ -55,6 +55,10 @@ gpu-rehearsal: dev system-packages
 benchmark-%: dev data system-packages $(VENV)/.group-benchmarks
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
+# Needs Docker. By default it builds for this machine: other processors need QEMU, and far longer.
+wheels: $(VENV)/.group-wheels
+	$(BIN)/cibuildwheel --platform linux --archs native --output-dir dist $(ARGS)
+
 clean:
 	rm -rf build
 
@@ -62,7 +66,7 @@ install: $(VENV)/.gbdist $(VENV)/.group-demo $(CUDA_EXTRA:%=$(VENV)/.extra-%)
 
 # The packaging tests reuse the objects of this build.
 dev: export CMAKE_CXX_COMPILER_LAUNCHER = $(abspath $(BIN)/python);$(CURDIR)/tests/object_cache.py
-dev: install $(VENV)/.group-dev $(addprefix $(VENV)/.extra-,dask mpi onnx plot ray spark $(or $(CUDA_EXTRA),cuda13))
+dev: install $(VENV)/.group-dev $(addprefix $(VENV)/.extra-,dask mpi onnx plot ray shap spark $(or $(CUDA_EXTRA),cuda13))
 
 data: build/datasets/.complete
 

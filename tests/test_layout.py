@@ -25,7 +25,7 @@ BELOW["engines"] = {"training"} | BELOW["training"]
 BELOW["estimators"] = {"engines"} | BELOW["engines"]
 
 PARTS = {path.stem for path in (ROOT / "gbdist").iterdir()}
-OPTIONAL = {"cupy", "dask", "distributed", "matplotlib", "mpi4py", "onnx", "torch"}
+OPTIONAL = {"cupy", "dask", "distributed", "matplotlib", "mpi4py", "onnx", "shap", "torch"}
 
 
 def walk(node, annotations):

@@ -1,5 +1,6 @@
 """Each way to install gbdist works in an environment that has only its declared dependencies."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,20 @@ def wheel(folder):
     return next(folder.glob("*.whl"))
 
 
+def manylinux_wheel(folder):
+    """Repaired as cibuildwheel does it, for the oldest glibc that this machine's build allows."""
+    patchelf = next(
+        f.locate() for f in importlib.metadata.files("patchelf") if f.name == "patchelf"
+    )
+    repair = [sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", folder / "repaired"]
+    run(*repair, wheel(folder), PATH=f"{patchelf.parent}{os.pathsep}{os.environ['PATH']}")
+    (path,) = (folder / "repaired").glob("*manylinux*.whl")
+    with zipfile.ZipFile(path) as archive:  # auditwheel found no library to copy in.
+        libraries = [Path(name).name for name in archive.namelist() if ".so" in Path(name).suffixes]
+    assert sorted(name.partition(".")[0] for name in libraries) == ["_native", "_pulse"]
+    return path
+
+
 def sdist(folder):
     uv("build", "--sdist", "--python", sys.executable, "--out-dir", folder, ROOT)
     path = next(folder.glob("*.tar.gz"))
@@ -74,13 +90,15 @@ def environment(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("package", [wheel, sdist, git_url])
+@pytest.mark.parametrize("package", [manylinux_wheel, sdist, git_url])
 def test_installs_and_trains_outside_the_checkout(package, environment, tmp_path):
     python = environment / "bin" / "python"
     uv("pip", "uninstall", "--python", python, "gbdist")
     uv("pip", "install", "--python", python, package(tmp_path / "source"))
 
-    output = run(python, "-c", TRAIN, cwd=tmp_path, PYTHONPATH=None, PYTHONDONTWRITEBYTECODE=None)
+    # That path has no compiler on it.
+    variables = {"PATH": python.parent, "PYTHONPATH": None, "PYTHONDONTWRITEBYTECODE": None}
+    output = run(python, "-c", TRAIN, cwd=tmp_path, **variables)
     installed, kernels = map(Path, json.loads(output))
     assert installed.is_relative_to(environment) and kernels.is_relative_to(installed.parent)
     assert installed.with_name("py.typed").exists()
