@@ -17,10 +17,25 @@ RATE = 0.1
 BINS = 256
 
 LIBRARIES = ("gbdist", "xgboost", "lightgbm", "lightgbm-quantised", "scikit-learn", "catboost")
+# Each library with all rows, and with its own ways to sample them.
+SAMPLERS: dict[str, dict[str, Any]] = {
+    "gbdist": {},
+    "gbdist gradient 0.2": {"sampling_method": "gradient_based", "subsample": 0.2},
+    "gbdist gradient 0.1": {"sampling_method": "gradient_based", "subsample": 0.1},
+    "gbdist uniform 0.1": {"subsample": 0.1},
+    "xgboost": {},
+    "xgboost gradient 0.1": {"sampling_method": "gradient_based", "subsample": 0.1},
+    "xgboost uniform 0.1": {"subsample": 0.1},
+    "lightgbm": {},
+    "lightgbm gradient 0.1": {"data_sample_strategy": "goss", "top_rate": 0.05, "other_rate": 0.05},
+    "lightgbm uniform 0.1": {"subsample": 0.1, "subsample_freq": 1},
+}
 
 
 def classifier(library: str, trees: int, threads: int, X: Any) -> Any:
     """Import the library, and return its estimator for data like X."""
+    if sampling := SAMPLERS.get(library):
+        return classifier(library.split()[0], trees, threads, X).set_params(**sampling)
     shared = {"n_estimators": trees, "learning_rate": RATE, "max_depth": DEPTH, "reg_lambda": 1}
     usual = {**shared, "max_bin": BINS, "min_child_weight": 1, "n_jobs": threads}
     if library == "gbdist":

@@ -8,6 +8,7 @@ modes:
   fit       one process
   workers   one-thread processes over TCP on this machine, with the bytes on the wire
   leaves    trees of 255 leaves on 200,000 x 10, in one one-thread process and in several
+  sampling  tall with all rows, and with each library's ways to sample them; one repeat
   scaling   tall with ten times the rows, and wide with ten times the columns
 
 A run replaces only its own workloads in the results, so the whole can be measured in parts.
@@ -21,11 +22,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import datasets, measure, report, tables, workloads
-from benchmarks.libraries import BINS, DEPTH, LIBRARIES, RATE, TREES
+from benchmarks.libraries import BINS, DEPTH, LIBRARIES, RATE, SAMPLERS, TREES
 from benchmarks.tables import LEAVES, MAIN_WORKLOADS, SCALED, Runs
 
 # Each mode's workloads.
-MODES = {"fit": workloads.WORKLOADS, "workers": ["tall"], "leaves": ["tall"], "scaling": SCALED}
+MODES = {
+    "fit": workloads.WORKLOADS,
+    "workers": ["tall"],
+    "leaves": ["tall"],
+    "scaling": SCALED,
+    "sampling": ["tall"],
+}
 # So few rows that the exchange matters.
 LEAVES_SIZE = {"rows": 200_000, "columns": 10}
 
@@ -38,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("mode", nargs="?", default="fit", choices=MODES)
     add("--workloads", nargs="+", choices=workloads.WORKLOADS, help="default: the mode's own")
     add("--libraries", nargs="+", choices=LIBRARIES, help="default: all that suit the workload")
-    add("--repeats", type=int, default=3)
+    add("--repeats", type=int, help="default: 3, or 1 in the sampling mode")
     add("--trees", type=int, default=TREES)
     add("--threads", type=int, help="for each process; default: all cores, or 1 with workers")
     add("--workers", type=int, default=2, help="the processes of the workers and leaves modes")
@@ -50,6 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     standard = (options.trees, options.rows, options.columns) == (TREES, None, None)
     options.out = options.out or (report.RESULTS if standard else datasets.BUILD / "results")
+    options.repeats = options.repeats or (1 if options.mode == "sampling" else 3)
     options.workloads = options.workloads or list(MODES[options.mode])
     if options.mode == "scaling" and not set(options.workloads) <= set(SCALED):
         parser.error(f"scaling takes the workloads {', '.join(SCALED)}")
@@ -80,6 +88,8 @@ def cases(options: argparse.Namespace, name: str) -> dict[str, Path]:
 
 
 def default_libraries(mode: str, workload: str) -> tuple[str, ...]:
+    if mode == "sampling":
+        return LIBRARIES[:3]
     if mode != "fit":
         return LIBRARIES[: 2 if mode == "workers" else 1]
     # scikit-learn takes neither sparse data nor thousands of categories.
@@ -90,6 +100,8 @@ def run_workload(options: argparse.Namespace, name: str) -> Runs:
     runs: Runs = {}
     predict = options.mode == "fit" and name in MAIN_WORKLOADS and not options.no_predict
     libraries = options.libraries or default_libraries(options.mode, name)
+    if options.mode == "sampling":
+        libraries = [name for name in SAMPLERS if name.split()[0] in libraries]
     turns = itertools.product(range(options.repeats), cases(options, name).items(), libraries)
     for _, (label, folder), library in turns:
         job = measure.Job(
@@ -100,7 +112,7 @@ def run_workload(options: argparse.Namespace, name: str) -> Runs:
         figures = measure.run(job, options.timeout)
         runs.setdefault(label, {}).setdefault(library, []).append(figures)
         shown = "  ".join(f"{key} {value:.5g}" for key, value in figures.items())
-        print(f"{label:16}{library:20}{shown}", flush=True)
+        print(f"{label:16}{library:24}{shown}", flush=True)
     return runs
 
 
@@ -115,9 +127,9 @@ def publish(options: argparse.Namespace, runs: Runs) -> None:
     if earlier.get("settings") == settings:
         runs = earlier["runs"] | runs
     runs = {label: runs[label] for label in sorted(runs, key=_place)}
-    libraries = dict.fromkeys(library for run in runs.values() for library in run)
+    libraries = dict.fromkeys(name.split()[0] for run in runs.values() for name in run)
     results = {"machine": report.machine(libraries), "settings": settings, "runs": runs}
-    table = {"scaling": tables.scaling, "leaves": tables.leaves}.get(
+    table = {"scaling": tables.scaling, "leaves": tables.leaves, "sampling": tables.sampling}.get(
         options.mode, tables.comparison
     )
     report.publish(options.out, options.mode, results, table(runs) + tables.caveat(runs))

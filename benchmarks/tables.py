@@ -35,6 +35,8 @@ _MAIN_TARGETS = [
 ]
 _OTHER_TARGETS = [("fit_s", LIBRARIES[1:4], 1)]
 _WORKER_TARGETS = [("fit_s", _XGBOOST, 2.5), ("wire_mb", _XGBOOST, 5)]
+_SAMPLED = "gbdist gradient 0.1"
+_SAMPLING_TARGETS = [("fit_s", _XGBOOST, 5), ("log_loss", _XGBOOST, 1)]
 _MOST_STEPS = 40
 _GROWTH_LIMITS = {"fit_s": 12, "memory_mb": 11}
 _IDLE_CORES = 0.1
@@ -130,6 +132,18 @@ def leaves(runs: Runs) -> str:
     return report.markdown(["workload", "runs", *headings], rows)
 
 
+def sampling(runs: Runs) -> str:
+    """Each fit beside XGBoost's on all rows."""
+    rows = []
+    for workload, run in runs.items():
+        for name, repeats in run.items():
+            seconds, loss = (report.number(median(repeats, "fit_s")), median(repeats, "log_loss"))
+            speed = _times(ratio(run["xgboost"], repeats, "fit_s"), "") if "xgboost" in run else ""
+            rows.append([workload, name, str(len(repeats)), seconds, speed, report.number(loss, 4)])
+    headings = HEADINGS["fit_s"], "plain XGBoost's time / this", HEADINGS["log_loss"]
+    return report.markdown(["workload", "library and sampling", "runs", *headings], rows)
+
+
 def _against_rivals(title: str, run: Run, goals: Sequence) -> Iterator[list[str]]:
     for name, rivals, least in goals:
         row = [title, HEADINGS[name].partition(", ")[0]]
@@ -159,7 +173,13 @@ def _against_one_process(runs: Runs) -> Iterator[list[str]]:
         yield [*row, "met" if value <= 1 else "missed"]
 
 
-def targets(fit: Runs, workers: Runs, scaling: Runs, leaves: Runs | None = None) -> str:
+def targets(
+    fit: Runs,
+    workers: Runs,
+    scaling: Runs,
+    leaves: Runs | None = None,
+    sampling: Runs | None = None,
+) -> str:
     """Each target of the workloads that were run, against the best of its rivals."""
     rows: list[list[str]] = []
     for workload, run in fit.items():
@@ -168,6 +188,10 @@ def targets(fit: Runs, workers: Runs, scaling: Runs, leaves: Runs | None = None)
     for workload, run in workers.items():
         rows += _against_rivals(f"{workload}, processes over TCP", run, _WORKER_TARGETS)
     rows += _against_one_process(leaves or {})
+    for workload, run in (sampling or {}).items():
+        if _SAMPLED in run:
+            title = f"{workload}, {_SAMPLED.removeprefix('gbdist ')}"
+            rows += _against_rivals(title, run | {"gbdist": run[_SAMPLED]}, _SAMPLING_TARGETS)
     for workload in SCALED:
         if "gbdist" in scaling.get(workload, {}):
             rows += _against_itself(scaling, workload)

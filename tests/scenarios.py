@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor
@@ -20,6 +21,20 @@ def smooth_absolute_error(y, raw):
 
 def squared_error(y, raw):
     return raw - y, np.ones(len(y))
+
+
+def from_query_means(y, raw, sample_weight, qid):
+    errors = raw - y
+    means = np.bincount(qid, errors)[qid] / np.bincount(qid)[qid]
+    return sample_weight * (errors - means), sample_weight
+
+
+def first_labels(y, predictions, qid, sample_weight=None):
+    return float(np.unique(qid, return_index=True)[1] @ np.unique(qid) + predictions[0] + y[0])
+
+
+def falling_rate(iteration):
+    return 0.7 / (1 + iteration)
 
 
 def worst_error(y, predictions, sample_weight=None):
@@ -53,13 +68,16 @@ OBJECTIVES = {
         lambda s: np.where(s > 0.5, "yes", "no"),
     ),
     "multiclass": (GBDistClassifier, {}, ["error", "log_loss"], lambda s: _grades(s, 3)),
-    "ranking": (GBDistRanker, {}, ["ndcg", "ndcg@3"], lambda s: _grades(s, 4)),
+    "ranking": (GBDistRanker, {}, ["map", "map@3", "ndcg", "ndcg@3"], lambda s: _grades(s, 4)),
 }
 SEVERAL_OUTPUTS = ("multiclass", "quantiles")
 
 # The features that are a matter of parameters alone.
 PARAMETERS = {
     "subsample": {"subsample": 0.6},
+    "by_gradient": {"subsample": 0.3, "sampling_method": "gradient_based"},
+    "schedule": {"learning_rate": falling_rate},
+    "bylevel": {"colsample_bylevel": 0.6},
     "bytree": {"colsample_bytree": 0.6},
     "bynode": {"colsample_bynode": 0.5},
     "penalties": {"reg_alpha": 0.05, "reg_lambda": 0, "gamma": 0.02},
@@ -67,6 +85,7 @@ PARAMETERS = {
     "min_weight": {"min_child_weight": 6},
     "min_rows": {"min_samples_leaf": 25},
     "monotone": {"monotone_constraints": {0: 1, 1: -1, 3: 1}},
+    "missing": {"missing": 1},
     "interactions": {"interaction_constraints": [[0, 2], [1, 2, 3, FEW_LEVELS]]},
     "many_groups": {"interaction_constraints": [[0, 2]] * 70 + [[0, 1, 3]]},
     "deep": {"max_depth": 14, "min_child_weight": 0, "n_estimators": 2},
@@ -90,11 +109,15 @@ DATA = [
 # These change how a model is reached, and not the model.
 NEUTRAL = ["sparse", "tiny_budget", "warm_start", "evaluation"]
 FEATURES = [*PARAMETERS, *DATA, *NEUTRAL]
-# For WIDE_RANGE only, like the features of `Scenario._add_range`.
+# For WIDE_RANGE, like the features of `Scenario._add_range`, and for SPECIAL.
 _RANGE_PARAMETERS = {
     "huge_delta": {"huber_delta": 1e12},
     "unbounded": {"objective": squared_error},
     "small_steps": {"max_delta_step": 1.0},
+    "top_heavy": {"ndcg_gain": "exponential", "truncation_level": 3},
+    "own_pairs": {"objective": from_query_means, "eval_metric": first_labels},
+    "ordered": {"monotone_constraints": {FEW_LEVELS: -1, MANY_LEVELS: 1}},
+    "all_pairs": {"truncation_level": None},
 }
 
 _EVAL_NAMES = {
@@ -157,7 +180,7 @@ class Scenario:
         if "intercept" in self:
             parameters["margin_intercept"] = True
         if self.evaluates:
-            parameters["eval_metric"] = metrics
+            parameters.setdefault("eval_metric", metrics)
         if kind is GBDistClassifier and "weights" in self:
             parameters["class_weight"] = "balanced"
         return kind(**parameters | where, random_state=self.seed, verbose=False)
@@ -171,6 +194,11 @@ class Scenario:
         if "float32" in self:
             X = np.asfortranarray(X, np.float32)
         rows["X"] = scipy.sparse.csr_array(X) if "sparse" in self else X
+        if "ordered" in self:
+            rows["X"] = frame = pd.DataFrame(X)
+            frame[FEW_LEVELS] = X[:, FEW_LEVELS] % 3 == 0
+            levels = [*range(0, 40, 2), *range(1, 40, 2)]
+            frame[MANY_LEVELS] = pd.Categorical(X[:, MANY_LEVELS] % 40, levels, ordered=True)
         if "weights" in self:
             rows["sample_weight"] = random.choice([0, 1e-9, 0.3, 1, 1, 2, 9.7], n_rows)
         if "outlier" in self:
@@ -222,6 +250,16 @@ WIDE_RANGE = [
     Scenario("binary", ("heavy_giants", "small_steps", "evaluation")),
     Scenario("multiclass", ("heavy_giants", "small_steps", "many_bins")),
     Scenario("ranking", ("heavy_giants",)),
+    Scenario("poisson", ("giant_margins", "by_gradient", "intercept")),
+]
+# Features that only some objectives have, or that take another path under some.
+SPECIAL = [
+    Scenario("ranking", ("top_heavy", "evaluation")),
+    Scenario("ranking", ("all_pairs", "by_gradient")),
+    Scenario("ranking", ("own_pairs", "weights", "evaluation")),
+    Scenario("squared", ("by_gradient", "missing", "min_rows"), n_rows=9000, depth=3),
+    Scenario("quantiles", ("by_gradient", "schedule", "weights", "warm_start")),
+    Scenario("multiclass", ("by_gradient", "bylevel", "bynode", "best_first")),
 ]
 
 

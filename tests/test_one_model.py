@@ -17,7 +17,16 @@ from gbdist.training.binning.summary import SAMPLE_ROWS
 from tests.checkout import run
 from tests.ranks import run_ranks
 from tests.reference import ReferenceBackend
-from tests.scenarios import DATA, FEATURES, OBJECTIVES, PARAMETERS, WIDE_RANGE, Scenario, mixtures
+from tests.scenarios import (
+    DATA,
+    FEATURES,
+    OBJECTIVES,
+    PARAMETERS,
+    SPECIAL,
+    WIDE_RANGE,
+    Scenario,
+    mixtures,
+)
 
 SINGLES = [
     *(Scenario(objective, ("evaluation",)) for objective in OBJECTIVES),
@@ -27,6 +36,7 @@ SINGLES = [
         "poisson", ("weights", "subsample", "deep"), n_rows=9
     ),  # Most ranks get no row or one.
     *WIDE_RANGE,
+    *SPECIAL,
 ]
 MIXTURES = mixtures(int(os.environ.get("GBDIST_TEST_MIXTURES", 24)))
 # Bins come from a sample here, and threads share the rows of a node.

@@ -111,9 +111,10 @@ class Queries:
 
     starts: Integers  # Query q is members[starts[q]:starts[q + 1]].
     members: Integers  # A local row, or n_rows + i for the i-th score from another rank.
-    gains: Floats  # For each member, its label over the query's ideal DCG.
+    gains: Floats  # For each member, its gain over the query's ideal DCG.
     discounts: Floats  # For each place in the longest query.
     shared_rows: Integers  # The local rows whose scores other ranks need.
+    depth: int = 0  # In training, a pair counts if one of its rows is among this many best-scored.
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +126,8 @@ class TrainingRows:
     scores: Floats  # (outputs, rows), or (outputs, 1) for all rows alike. The trainer's to keep.
     runs: np.ndarray  # RUN records, which give the rows' global positions.
     total_rows: int  # Over all ranks.
+    # If rows are drawn by gradient, the local ones from which the chances are set.
+    probe_rows: Integers | None = None
 
     @property
     def n_rows(self) -> int:
@@ -222,6 +225,9 @@ class Trainer(Protocol):
 
         `forms` has a WIDENING record for each output, and is None if all are narrow.
         """
+
+    def probe_terms(self) -> Integers:
+        """(outputs, rows, 2) weighted fixed-point gradients and hessians of the `probe_rows`."""
 
     # Once a tree.
 

@@ -14,7 +14,6 @@ from gbdist.numerics import arithmetic
 GRADIENT_BITS = 24
 EXACT_LIMBS = arithmetic.EXACT_LIMBS
 MAX_CATEGORY_BINS = 256
-RANKED_DEPTH = 32
 
 _HEADER = "common/records.h"
 RUN = struct_dtype(_HEADER, "Run")

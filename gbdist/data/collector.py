@@ -21,6 +21,7 @@ class ColumnCollector:
         self._batches: list[tuple[int, np.ndarray | None]] = []  # None if it has no value.
         self._first: dict[str, str] = {}  # Where numbers, or categories, first occurred.
         self._has_category_type = self._is_declared = False
+        self._orders: dict[tuple[Level, ...], None] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -33,6 +34,7 @@ class ColumnCollector:
             if column.codes.max(initial=-1) >= 0:
                 self._note("categories", origin)
                 self._is_declared |= column.declared
+                self._orders |= dict.fromkeys(column.orders)
                 codes = self._codes
                 table = [*(codes.setdefault(level, len(codes)) for level in column.levels), -1]
                 values = self._spill.copy(np.array(table, self._code_type())[column.codes])
@@ -56,7 +58,9 @@ class ColumnCollector:
     def finish(self) -> Column | None:
         if self._has_category_type and "numbers" not in self._first:
             codes = self._join(self._code_type(), -1)
-            return CategoricalColumn(codes, list(self._codes), self._is_declared)
+            return CategoricalColumn(
+                codes, list(self._codes), self._is_declared, tuple(self._orders)
+            )
         if not self._keeps_numbers:
             return None
         types = {np.dtype(float) if v is None else v.dtype for _, v in self._batches}

@@ -31,6 +31,9 @@ class CategoricalColumn:
     levels: Sequence[Level]
     # Whether it had a category dtype. Plain text may be numbers or dates that were not parsed.
     declared: bool = False
+    # If that dtype was ordered: its levels from the least up, or several such lists, as each batch
+    # of a streamed column gives its own.
+    orders: tuple[tuple[Level, ...], ...] = ()
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -122,6 +125,13 @@ def from_codes(
         is_present = np.array([level is not None for level in levels] + [False])
         codes = np.where(is_present, np.cumsum(is_present) - 1, -1).astype(np.int32)[codes]
     return CategoricalColumn(codes, present, declared)
+
+
+def in_order(column: CategoricalColumn, items: Iterable[Any], label: str) -> CategoricalColumn:
+    """The column of an ordered dtype whose levels are `items`."""
+    levels = (to_level(item, label) for item in items)
+    order = tuple(level for level in levels if level is not None)
+    return column if order in column.orders else replace(column, orders=(*column.orders, order))
 
 
 def to_level(item: Any, label: str) -> Level | None:

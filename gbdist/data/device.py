@@ -47,9 +47,14 @@ def download(array: Any, column: int | None = None) -> np.ndarray:
 
 
 def assemble(
-    blocks: Sequence[tuple[DeviceMatrix, Mapping[int, np.ndarray]]], dtype: np.dtype
+    blocks: Sequence[tuple[DeviceMatrix, Mapping[int, np.ndarray]]],
+    dtype: np.dtype,
+    missing: Sequence[float] = (),
 ) -> DeviceMatrix:
-    """Stack the matrices by rows, replacing the given columns of each with host values."""
+    """Stack the matrices by rows, replacing the given columns of each with host values.
+
+    In the other columns, the one or two numbers in `missing` become NaN.
+    """
     device = gpu.device_of(blocks[0][0].array)
     if device is None:
         return blocks[0][0]
@@ -60,7 +65,7 @@ def assemble(
         block = result[start : start + matrix.shape[0]]
         start += len(block)
         rows = None if matrix.rows is None else stream.to_device(matrix.rows)
-        _copy(stream, stream.adopt(matrix.array), block, rows)
+        _copy(stream, stream.adopt(matrix.array), block, rows, missing)
         for index, values in replacements.items():
             _copy(stream, stream.to_device(values), _column(block, index))
     stream.synchronize()
@@ -108,6 +113,7 @@ def _copy(
     source: gpu.DeviceArray,
     target: gpu.DeviceArray,
     rows: gpu.DeviceArray | None = None,
+    missing: Sequence[float] = (),
 ) -> None:
     size = source.dtype.itemsize
     if any(place % size for place in (source.ptr, *source.strides)):
@@ -119,4 +125,6 @@ def _copy(
     shape = [np.int64(length) for length in (*target.shape, 1)[:2]]
     target_stride = np.int64(target.strides[0] // target.dtype.itemsize)
     grid = min(-(-target.size // _BLOCK), 8 * stream.device.properties.sm_count)
-    stream.launch(kernel, grid, _BLOCK, (source, *strides, rows, *shape, target, target_stride))
+    numbers = map(np.float64, (*missing, np.nan, np.nan)[:2])
+    arguments = source, *strides, rows, *shape, target, target_stride, *numbers
+    stream.launch(kernel, grid, _BLOCK, arguments)

@@ -1,12 +1,14 @@
 """Encodes tables as the matrix that backends take, with a schema's codes for categories."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array, csr_array, vstack
 
+from gbdist._resources import CHECKED_BYTES, require_memory
 from gbdist._warnings import warn
 from gbdist.data import scratch
 from gbdist.data.checks.unseen import check_unseen
@@ -27,6 +29,7 @@ def to_matrix(X: Any, schema: Schema, owner: str) -> Matrix:
         and X.flags.aligned
         and len(X) <= MAX_ROWS
         and not (schema.categories or schema.names)
+        and schema.missing is None
     ):
         return X
     table = read_table(X, schema.categories, partial(check_columns, schema, owner))
@@ -77,11 +80,14 @@ def _describe_names(found: tuple[str, ...], expected: tuple[str, ...]) -> str:
 def encode(tables: Sequence[Table], schema: Schema, *, sparse: bool = False) -> Matrix:
     """The tables' rows in order, with the schema's codes for categories.
 
-    The result is sparse if `sparse` is true or any table is. A single matrix with no categories is
-    returned as it is; anything else is copied once.
+    The result is sparse if `sparse` is true or any table is, unless 0 means missing. A single
+    matrix with no categories or missing values is returned as it is; anything else is copied.
     """
     if any(isinstance(table.data, DeviceMatrix) for table in tables):
         return _encode_on_device(tables, schema)
+    if schema.missing is not None:
+        tables = [_with_nan(table, schema) for table in tables]
+        sparse = sparse and schema.missing != 0
     if not (sparse or any(isinstance(table.data, csr_array) for table in tables)):
         return _encode_dense(tables, schema)
     blocks = [_encode_sparse(table, schema) for table in tables]
@@ -90,18 +96,52 @@ def encode(tables: Sequence[Table], schema: Schema, *, sparse: bool = False) -> 
     return blocks[0] if len(blocks) == 1 else csr_array(vstack(blocks, format="csr"))
 
 
+def find_missing(values: np.ndarray, schema: Schema) -> np.ndarray:
+    """Which floats are one of `schema.missing_values`."""
+    found = np.zeros_like(values, bool)
+    for number in schema.missing_values:
+        with np.errstate(over="ignore"):
+            if float(typed := values.dtype.type(number)) == number:
+                found |= values == typed
+    return found
+
+
+def _with_nan(table: Table, schema: Schema) -> Table:
+    """In a categorical column the number is no level of the schema, and so is missing already."""
+
+    def replaced(values: np.ndarray) -> np.ndarray:
+        found = find_missing(values, schema)
+        return np.where(found, values.dtype.type(np.nan), values) if found.any() else values
+
+    data = table.data
+    if isinstance(data, dict):
+        return replace(table, data={index: replaced(column) for index, column in data.items()})
+    if isinstance(data, np.ndarray):
+        return replace(table, data=replaced(data))
+    assert isinstance(data, csr_array)
+    if schema.missing != 0:
+        stored = replaced(data.data), data.indices, data.indptr
+        return replace(table, data=csr_array(stored, shape=data.shape))
+    if (needed := table.n_rows * table.n_columns * (data.dtype.itemsize + 1)) > CHECKED_BYTES:
+        what = "With missing=0 a sparse X is made dense, and its cells"
+        require_memory(needed, what, "Leave missing out: trees can tell 0 from other values.")
+    dense = data.toarray()
+    dense[dense == 0] = np.nan
+    return replace(table, data=dense)
+
+
 def _encode_on_device(tables: Sequence[Table], schema: Schema) -> DeviceMatrix:
     matrices = [table.data for table in tables if isinstance(table.data, DeviceMatrix)]
     if len(matrices) < len(tables):
         raise ValueError("Some parts of X are in GPU memory and some are not. Move them all.")
-    if len(tables) == 1 and not tables[0].categories:
+    if len(tables) == 1 and not tables[0].categories and schema.missing is None:
         return matrices[0]
     dtype = matrix_type(tables, schema)
     codes = [
         {j: column.recode(schema.codes[j], dtype) for j, column in table.categories.items()}
         for table in tables
     ]
-    return assemble(list(zip(matrices, codes, strict=True)), dtype)
+    return assemble(list(zip(matrices, codes, strict=True)), dtype, schema.missing_values)
 
 
 def matrix_type(tables: Sequence[Table], schema: Schema) -> np.dtype:

@@ -1,9 +1,12 @@
 """The columns that a model was trained on."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
+
+import numpy as np
 
 from gbdist.data.checks.spelling import fold
 
@@ -18,6 +21,17 @@ class Schema:
     categories: dict[int, tuple[Level, ...]] = field(default_factory=dict)
     # The rows that the levels were collected from, if known. It tells whether to expect new levels.
     n_rows: int | None = field(default=None, compare=False)
+    missing: float | None = None  # A number that means missing, besides NaN.
+
+    @cached_property
+    def missing_values(self) -> tuple[float, ...]:
+        """`missing`, and what float32 makes of it, so that a cell's type does not matter."""
+        if self.missing is None:
+            return ()
+        with np.errstate(over="ignore"):
+            rounded = float(np.float32(self.missing))
+        is_other = rounded != self.missing and 0 < abs(rounded) < math.inf
+        return (self.missing, rounded) if is_other else (self.missing,)
 
     @cached_property
     def codes(self) -> dict[int, dict[Level, int]]:

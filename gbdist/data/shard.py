@@ -12,7 +12,7 @@ from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import is_on_device, wait_until_written
 from gbdist.data.sources.kinds import refuse_source
 from gbdist.data.table import CategoricalFeatures, Table, read_table
-from gbdist.data.vectors import read_labels, read_margins, read_vector
+from gbdist.data.vectors import read_extra, read_labels, read_margins, read_vector
 
 # The fields of a `Part` that hold rows, and the user's names for them.
 ARGUMENT_NAMES = {
@@ -21,6 +21,7 @@ ARGUMENT_NAMES = {
     "weights": "sample_weight",
     "margins": "base_margin",
     "qid": "qid",
+    "extra": "extra",
 }
 
 
@@ -39,6 +40,7 @@ class Part:
     index_mismatches: tuple[IndexMismatch, ...] = ()
     cache: Cache | None = None  # That of the `Dataset` which the rows are from.
     first_row: int = 0  # For messages: its place in the rows that the user passed.
+    extra: Any = None  # Further columns, for a callable objective.
 
     def read(self, categorical: CategoricalFeatures) -> "Part":
         """The same rows as a `Table` and NumPy arrays. Their values are checked later."""
@@ -62,6 +64,7 @@ class Part:
             self.index_mismatches or compare_indexes(arguments),
             self.cache,
             first_row=self.first_row,
+            extra=None if self.extra is None else read_extra(self.extra, n_rows),
         )
 
     def __getitem__(self, rows: Rows) -> "Part":

@@ -26,6 +26,7 @@ class Targets:
     margins: NDArray[np.float64] | None = None  # (outputs, rows); they replace the base score.
     # Each row's query, numbered from 0 over all ranks. A query's rows may be anywhere.
     queries: NDArray[np.int64] | None = None
+    extra: NDArray[np.float64] | None = None  # (rows, columns), for a callable objective.
 
     @property
     def n_rows(self) -> int:

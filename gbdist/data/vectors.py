@@ -9,7 +9,7 @@ from scipy.sparse import issparse
 from gbdist._warnings import warn
 from gbdist.data.columns import CategoricalColumn, Column, as_categories, as_numbers, read_column
 from gbdist.data.device import download, is_on_device
-from gbdist.data.frames import open_series
+from gbdist.data.frames import open_frame, open_series
 
 BOUNDS_FROM_EVENTS = (
     "From times and events, make y = numpy.column_stack([time, numpy.where(event, time, "
@@ -91,6 +91,21 @@ def read_margins(values: Any, n_rows: int) -> np.ndarray:
             f"base_margin must have shape (rows,) or (rows, outputs), but has {array.shape}."
         )
     return _with_length(array[:, None] if array.ndim == 1 else array, "base_margin", n_rows)
+
+
+def read_extra(values: Any, n_rows: int) -> np.ndarray:
+    """Further columns as (rows, columns) floats, with NaN for a missing value."""
+    columns: list[Column]
+    if (frame := open_frame(values)) is not None:
+        columns = list(frame.columns(False))
+    elif (array := _to_array(values, "extra")).ndim in (1, 2):
+        columns = [read_column(each, "extra") for each in np.atleast_2d(array.T)]
+    else:
+        raise ValueError(f"extra must have shape (rows,) or (rows, columns), not {array.shape}.")
+    if not columns:
+        raise ValueError("extra has no columns. Leave it out.")
+    numbers = np.stack([as_numbers(each, "extra") for each in columns], axis=1, dtype=np.float64)
+    return _with_length(numbers, "extra", n_rows)
 
 
 def _with_length(array: np.ndarray, name: str, n_rows: int) -> np.ndarray:

@@ -45,7 +45,12 @@ PARAMETERS = _by_alias(
         "max_delta_step": "max_leaf_output max_tree_output poisson_max_delta_step",
         "subsample": "bagging_fraction sub_row",
         "colsample_bytree": "feature_fraction sub_feature",
-        "colsample_bynode": "feature_fraction_bynode max_features colsample_bylevel rsm",
+        "sampling_method": "data_sample_strategy bootstrap_type top_rate other_rate",
+        "colsample_bylevel": "rsm",
+        "colsample_bynode": "feature_fraction_bynode max_features",
+        "ndcg_gain": "ndcg_exp_gain label_gain",
+        "truncation_level": "lambdarank_truncation_level lambdarank_num_pair_per_sample",
+        "missing": "zero_as_missing",
         "categorical_features": "categorical_feature cat_features feature_types",
         "monotone_constraints": "monotonic_cst monotone_constraint",
         "interaction_constraints": "interaction_cst",
@@ -101,6 +106,7 @@ METRICS = _by_alias(
         "cox_nll": "cox-nloglik",
         "auc": "roc_auc",
         "average_precision": "aucpr prauc",
+        "map": "mean_average_precision",
     }
 )
 
@@ -119,10 +125,15 @@ _ADVICE = _for_each_name(
             "new rounds together, and call its fit again. For another library's model, pass its "
             "raw scores as base_margin, to fit and to predict."
         ),
+        "zero_as_missing": "Give missing=0.",
         "feature_types": "Give the names or indices of the categorical columns.",
         "early_stopping": "Give a number of rounds, with validation_fraction or eval_set.",
-        "max_features colsample_bylevel rsm": (
-            "Give the share of the features. It is drawn for each node."
+        "max_features": "Give the share of the features. It is drawn for each node.",
+        "data_sample_strategy bootstrap_type top_rate other_rate": (
+            "For GOSS or MVS, give 'gradient_based', and the share of the rows as subsample."
+        ),
+        "ndcg_exp_gain label_gain": (
+            "Give 'exponential' or 'linear'. For other gains, pass them as y with 'linear'."
         ),
         "verbosity silent logging_level verbose_eval": "Give True or False.",
         "device_type task_type gpu_id gpu_device_id devices": (
@@ -140,10 +151,6 @@ _ADVICE = _for_each_name(
 # Names that have no counterpart, and what to do in their place.
 _INSTEAD = _for_each_name(
     {
-        "missing zero_as_missing": (
-            "Only NaN and null are missing, so replace that value with NaN in X, for fit and for "
-            "predict."
-        ),
         "tree_method predictor updater": (
             "Leave it out. Trees always grow from histograms. For a GPU, set device='cuda'."
         ),
@@ -171,7 +178,7 @@ _INSTEAD = _for_each_name(
         "keep_training_booster force_col_wise force_row_wise validate_parameters": (
             "Leave it out. It doesn't change the model."
         ),
-        "sampling_method num_parallel_tree linear_tree extra_trees "
+        "num_parallel_tree linear_tree extra_trees "
         "path_smooth random_strength max_cat_threshold max_cat_to_onehot min_data_in_bin "
         "min_data_per_group subsample_for_bin max_bin_by_feature max_cached_hist_node": (
             "gbdist has nothing like it."
@@ -186,6 +193,7 @@ _HOMES = _by_alias(
         "a parameter of GBDistClassifier": "class_weight scale_pos_weight",
         "a parameter of GBDistRegressor": "quantile tweedie_power huber_delta expectile",
         "a parameter of GBDistSurvival": "aft_distribution aft_scale",
+        "a parameter of GBDistRanker": "ndcg_gain truncation_level",
     }
 )
 

@@ -28,14 +28,16 @@ def make_train_params(task: Task, given: Mapping[str, Any], fitted: Model | None
     """`fitted` is the model that a warm start would continue."""
     values = check_values(TrainParams, given)
     seed = None if given["random_state"] is None else values["random_state"]
+    normal = {"random_state": seed, "missing": values["missing"], "callbacks": None}
     params = TrainParams(
         **values,
         task=task,
         objective=given["objective"],
         init_model=fitted if values["warm_start"] else None,
-        recorded=to_plain({**given, "random_state": seed, "callbacks": None}),
+        recorded=to_plain({**given, **normal}),
     )
     _check_names(params)
+    _check_rates(params)
     _warn_of_idle_parameters(params)
     if params.init_model is not None:
         _check_warm_start(params.init_model, params)
@@ -69,6 +71,14 @@ def _check_names(params: TrainParams) -> None:
             refuse("eval_metric", "a callable or one of gbdist's metrics", metric, hint)
 
 
+def _check_rates(params: TrainParams) -> None:
+    if isinstance(rates := params.learning_rate, tuple) and len(rates) < params.n_estimators:
+        raise ParameterError(
+            f"learning_rate lists {len(rates)} rate(s), but n_estimators={params.n_estimators}. "
+            "Give one for each round, with those of a warm start's model, or give a function."
+        )
+
+
 def _warn_of_idle_parameters(params: TrainParams) -> None:
     metrics, defaults = params.eval_metric or (), check_values(TrainParams, {})
     for name, objective, metric in (
@@ -82,6 +92,8 @@ def _warn_of_idle_parameters(params: TrainParams) -> None:
         is_used = params.objective == objective or metric in metrics
         if getattr(params, name) != defaults[name] and not is_used:
             warn(f"{name} has no effect without objective={objective!r}.")
+    if params.sampling_method != "uniform" and params.subsample == 1:
+        warn("sampling_method has no effect with subsample=1. Try subsample=0.2.")
     if params.max_leaves is not None and params.max_leaves > 2**params.max_depth:
         warn(
             f"max_leaves={params.max_leaves} has no effect, since max_depth={params.max_depth} "
@@ -101,6 +113,12 @@ def _check_warm_start(previous: Model, params: TrainParams) -> None:
         raise ParameterError(
             f"With warm_start, n_estimators counts all rounds, so it must be at least the {done} "
             f"that the model has; got {params.n_estimators}."
+        )
+    if params.missing != previous.schema.missing:
+        raise ParameterError(
+            f"warm_start cannot change missing from {previous.schema.missing!r} to "
+            f"{params.missing!r}, since the old trees would read X in another way. Fit anew with "
+            "warm_start=False."
         )
     for name in ("objective", *["quantile"] * (params.objective == "quantile")):
         now = params.recorded[name]

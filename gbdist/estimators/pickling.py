@@ -8,7 +8,7 @@ import cloudpickle
 
 from gbdist.training.parameter_checks import to_plain
 
-_MAY_HOLD_FUNCTIONS = ("objective", "eval_metric", "callbacks")
+_MAY_HOLD_FUNCTIONS = ("objective", "eval_metric", "callbacks", "learning_rate")
 
 
 class _PortableFunction:

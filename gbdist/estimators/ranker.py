@@ -14,17 +14,20 @@ from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
 from gbdist.estimators.streaming import predict_for_score
 from gbdist.training.metrics.order import discounted_gains
+from gbdist.training.objectives.queries import check_relevances, gains_of
+from gbdist.training.params import RankingParams, check_values
 
 
 @public_estimator
 @dataclass(kw_only=True, eq=False, repr=False)
-class GBDistRanker(GBDistEstimator):
+class GBDistRanker(GBDistEstimator, RankingParams):
     """Gradient-boosted trees for ranking, the same on any device and number of workers.
 
     Parameters
     ----------
     objective : "lambdarank" or callable, default="lambdarank"
-        A callable is ``f(y, raw_score) -> (gradient, hessian)``.
+        A callable is ``f(y, raw_score) -> (gradient, hessian)``. If it has an argument
+        ``qid``, it gets whole queries, each with its rows together.
     <parameters>
 
     Attributes
@@ -65,7 +68,7 @@ class GBDistRanker(GBDistEstimator):
         X : array, frame, sparse matrix, device array, Dask collection or Dataset
             The features, with NaN or null for a missing value.
         y : array-like of shape (n_samples,)
-            Each row's relevance, from 0 up. It is the gain in NDCG as it stands.
+            Each row's relevance, from 0 up. `ndcg_gain` says what it is worth.
         sample_weight : array-like of shape (n_samples,), optional
             One for each row, not for each query. A row of weight 0 counts as absent.
         qid : array-like of shape (n_samples,)
@@ -114,14 +117,18 @@ class GBDistRanker(GBDistEstimator):
         if len(rows) == 0 or labels.min() < 0:
             raise ValueError("NDCG needs a row whose weight is not 0, and no negative label in y.")
         rows = rows[np.argsort(codes[rows], kind="stable")]
-        return _mean_ndcg(scores[rows], labels[rows], weights[rows], codes[rows])
+        ndcg_gain = check_values(RankingParams, vars(self))["ndcg_gain"]
+        check_relevances(np.where(weights > 0, labels, 0), ndcg_gain)
+        return _mean_ndcg(
+            scores[rows], gains_of(labels[rows], ndcg_gain), weights[rows], codes[rows]
+        )
 
 
 def _mean_ndcg(
-    scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, sorted_codes: np.ndarray
+    scores: np.ndarray, gains: np.ndarray, weights: np.ndarray, sorted_codes: np.ndarray
 ) -> float:
     _, starts, queries, sizes = np.unique(sorted_codes, True, True, True)
     discounts = 1 / np.log2(np.arange(len(queries)) - starts[queries] + 2)
-    found, ideal = (discounted_gains(by, labels, discounts, queries) for by in (scores, labels))
+    found, ideal = (discounted_gains(by, gains, discounts, queries) for by in (scores, gains))
     each = found / np.where(ideal > 0, ideal, 1)
     return float(np.average(each, weights=np.bincount(queries, weights) / sizes))

@@ -39,7 +39,8 @@ def to_onnx(estimator: Any, *, dtype: DTypeLike = "float64") -> "ModelProto":
     Returns
     -------
     onnx.ModelProto
-        Its input ``X`` is (rows, features), with NaN for a missing value. A category that is a
+        Its input ``X`` is (rows, features), with NaN or the model's `missing` number for a
+        missing value. A category that is a
         number is given as that number; in a column with text, give its position in the list under
         ``categories`` in the model's metadata. A classifier's outputs are ``label`` and
         ``probabilities``, and the others' is ``prediction``. The last is always ``raw_score``.
@@ -139,6 +140,10 @@ def _add_input(graph: _GraphBuilder, model: Model, dtype: np.dtype) -> str:
     matrix = graph.input("X", dtype, n_features)
     if dtype != np.float64:
         matrix = graph.cast(matrix, np.float64)
+    for number in model.schema.missing_values:
+        numbers = np.full(n_features, number)
+        numbers[list(model.schema.categories)] = np.nan  # Those columns may hold positions.
+        matrix = graph.add("Where", graph.add("Equal", matrix, numbers), np.array(np.nan), matrix)
     nodes = model.best_forest.nodes
     features = np.unique(nodes["feature"][nodes["category_count"] > 0])
     if not len(features):

@@ -69,8 +69,8 @@ def to_xgboost(estimator: Any, path: FilePath, *, category_names: bool = True) -
     -----
     UserWarning
         For each way in which XGBoost would predict differently: thresholds that collide in
-        float32, scores too fine for it, sparse input, names and categories that it can't store, or
-        what only its newer versions get right.
+        float32, scores too fine for it, sparse input, `missing`, names and categories that it
+        can't store, or what only its newer versions get right.
 
     Examples
     --------
@@ -84,6 +84,11 @@ def to_xgboost(estimator: Any, path: FilePath, *, category_names: bool = True) -
         "Subtract an offset from those columns and train again, or use to_onnx.",
     )
     differences = [_SPARSE_DIFFERS] if model.trained_on_sparse else []
+    if (missing := model.schema.missing) is not None:
+        differences.append(
+            f"The model takes {missing!r} for a missing value, which XGBoost's file can't say. "
+            f"Give missing={missing!r} to its DMatrix or estimator, or replace that value with NaN."
+        )
     if model.link == "sorted":
         differences.append(_QUANTILES_MAY_CROSS)
     if os.fspath(path).lower().endswith(".ubj"):

@@ -35,7 +35,7 @@ def load(path: FilePath) -> Model:
 
 
 def to_bytes(model: Model) -> bytes:
-    metadata = {
+    metadata: dict[str, Any] = {
         "task": model.task,
         "link": model.link,
         "n_features": model.schema.n_features,
@@ -51,6 +51,8 @@ def to_bytes(model: Model) -> bytes:
     }
     if model.schema.n_rows is not None:
         metadata["n_rows"] = model.schema.n_rows
+    if model.schema.missing is not None:
+        metadata["missing"] = model.schema.missing
     sections = forest_sections(model.forest)
     if model.baseline is not None:
         sections["baseline"] = np.asarray(model.baseline, "<f8").tobytes()
@@ -75,10 +77,12 @@ def model_version(model: Model) -> int:
     """The oldest format version that holds the model, so that older releases can read it.
 
     A reader of version 1 would skip the statistic cuts, and silently resume to another model.
-    One of version 2 would refuse the newer tasks as invalid, or score and export them wrongly.
+    One of version 2 would refuse the newer tasks as invalid, or score and export them wrongly,
+    and would take a `missing` number for an ordinary value.
     """
     predicts_shares = (model.task, model.link) == ("regression", "sigmoid")
-    if model.task == "survival" or model.n_targets > 1 or predicts_shares:
+    has_marker = model.schema.missing is not None
+    if model.task == "survival" or model.n_targets > 1 or predicts_shares or has_marker:
         return 3
     return 2 if len(model.forest.statistic_cuts) else 1
 
@@ -184,7 +188,10 @@ def _read_schema(metadata: dict[str, Any]) -> Schema:
                 raise ValueError("its categories must be pairs of a feature and its levels")
     n_rows = metadata.get("n_rows")
     require(n_rows is None or _is_index(n_rows, 2**63), "its number of rows must be a count")
-    return Schema(n_features, None if names is None else tuple(names), categories, n_rows)
+    missing = metadata.get("missing")
+    is_number = isinstance(missing, float) and missing == missing
+    require(missing is None or is_number, "its missing value must be a number")
+    return Schema(n_features, None if names is None else tuple(names), categories, n_rows, missing)
 
 
 def _check_outputs(task: str, link: str, classes: np.ndarray | None, n_outputs: int) -> None:

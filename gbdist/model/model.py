@@ -66,8 +66,9 @@ class Model:
         """The SHA-256, in hexadecimal, of what determines predictions.
 
         That is the splits and leaf values up to the best round, the base score, the link, the
-        number of features, their categories, the classes and any baseline hazard. Feature names,
-        parameters, history and the nodes' gains, covers and counts are left out.
+        number of features, their categories, the classes, and any baseline hazard or `missing`
+        number. Feature names, parameters, history and the nodes' gains, covers and counts are left
+        out.
         """
         forest = self.best_forest
         categories = [
@@ -76,6 +77,8 @@ class Model:
         sizes = [self.schema.n_features, forest.n_outputs, forest.n_trees]
         classes = None if self.classes is None else _by_value(self.classes.tolist())
         digest = hashlib.sha256(plain.dumps([self.link, sizes, categories, classes]))
+        if self.schema.missing is not None:
+            digest.update(plain.dumps(self.schema.missing))
         for array in _deciding_arrays(forest):
             digest.update(array.tobytes())
         if self.baseline is not None:

@@ -17,6 +17,8 @@ class Purpose(IntEnum):
     NODES = 3
     TARGET_STATISTICS = 4
     VALIDATION = 5
+    LEVELS = 6
+    ROWS_BY_GRADIENT = 7
 
 
 def draw(key: int, counters: NDArray[np.integer]) -> NDArray[np.uint64]:

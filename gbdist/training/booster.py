@@ -14,6 +14,8 @@ from gbdist.training.precision import PrecisionGuard
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.tree import rules
 from gbdist.training.tree.grower import TreeGrower
+from gbdist.training.tree.learning_rate import LearningRates, is_schedule
+from gbdist.training.tree.sampling import GradientSampler
 from gbdist.training.tree.schedule import plan_schedule
 
 
@@ -50,11 +52,18 @@ class Booster:
         if scores is None:
             scores = train.start_scores(start.base_score).copy()
         runs = _run_records(train)
-        rows = TrainingRows(train.labels, data.weights.values, scores, runs, train.total_rows)
+        by_gradient = GradientSampler.is_wanted(params)
+        self._sampler = sampler = GradientSampler(params, train, group) if by_gradient else None
+        probes = sampler.probe_rows if sampler else None
+        rows = TrainingRows(
+            train.labels, data.weights.values, scores, runs, train.total_rows, probes
+        )
         self.trainer = trainer = backend.trainer(binned.data, rows, objective.spec, spec)
         self._grower = TreeGrower(trainer, spec, group)
         if objective.refitters:
             self._quantile_finder = quantile_finder(trainer, backend, group)
+        self.learning_rates = LearningRates(params, group)
+        self._rate = 0.0  # This round's learning rate.
         self._forms: np.ndarray | None = None  # Of this round's derivatives; None if narrow.
         self._supply_gradients = objective.gradient_source(trainer, train, group, backend)
 
@@ -64,6 +73,9 @@ class Booster:
         has_margins = self._data.targets.margins is not None
         if iteration == 0 and self._params.margin_intercept and has_margins:
             return self._add_intercept()
+        self._rate = self.learning_rates.at(iteration)
+        if self._sampler:
+            self._sampler.start_round(self.trainer)
         return [self._grow_tree(iteration, output) for output in range(self._objective.n_outputs)]
 
     def _add_intercept(self) -> list[GrownTree]:
@@ -74,7 +86,7 @@ class Booster:
             raise ValueError(self._objective.overflow_message(0))
         for output, value in enumerate(intercept):
             draws, columns = rules.draw_tree(self._params, self._columns, 0, output, len(intercept))
-            draws["n_columns"] = draws["columns_per_node"] = 0
+            draws["n_columns"] = draws["columns_per_level"] = draws["columns_per_node"] = 0
             trees.append(self._grower.grow(output, draws, columns[:0], add_to_scores=False))
             trees[-1].nodes["value"] = value + 0.0
             self.trainer.add_leaf_values(trees[-1].nodes["value"].copy())
@@ -93,9 +105,18 @@ class Booster:
         draws, columns = rules.draw_tree(
             self._params, self._columns, iteration, output, objective.n_outputs
         )
-        tree = self._grower.grow(output, draws, columns, add_to_scores=not objective.refitters)
+        if self._sampler:
+            self._sampler.complete(draws, iteration, output)
+        # Under a schedule, the kernels give each node its whole step.
+        is_scheduled = is_schedule(self._params.learning_rate)
+        is_final = not (objective.refitters or is_scheduled)
+        tree = self._grower.grow(output, draws, columns, add_to_scores=is_final)
+        if is_scheduled:
+            tree.nodes["value"] = self._rate * tree.nodes["value"] + 0.0
         if objective.refitters:
             self._refit(tree.nodes, iteration, output)
+        elif not is_final:
+            self.trainer.add_leaf_values(tree.nodes["value"].copy())
         if not np.isfinite(tree.nodes["value"]).all():
             raise ValueError(objective.overflow_message(iteration))
         return tree
@@ -109,11 +130,11 @@ class Booster:
             self._quantile_finder, nodes["left"] < 0, LEAF_BITS, iteration % 2 == 1
         )
         if self._forms is not None:
-            newton_steps = nodes["value"] / self._params.learning_rate
+            newton_steps = nodes["value"] / (self._rate or 1)
             values = np.where(refitter.is_coarse(values), newton_steps, values)
         if limit := self._params.max_delta_step:
             values = values.clip(-limit, limit)
-        set_leaf_values(nodes, self._params.learning_rate * values, self._monotone)
+        set_leaf_values(nodes, self._rate * values, self._monotone)
         trainer.add_leaf_values(nodes["value"].copy())
 
 

@@ -72,7 +72,8 @@ def boost(
     if params.init_model and params.init_model.forest.n_rounds == result.forest.n_rounds:
         return result  # The fit that grew these rounds has reported their faults.
     evaluation.warn_if_misled()
-    if fault := find_fault(result.forest, params, data, binned.columns, booster.trainer):
+    judged = booster.learning_rates.as_constant()
+    if fault := find_fault(result.forest, judged, data, binned.columns, booster.trainer):
         warn(fault)
     return result
 

@@ -1,6 +1,7 @@
 """Checks of single params. Each takes a name and a value, and returns its normal form."""
 
 import functools
+import inspect
 import math
 import os
 import re
@@ -71,6 +72,19 @@ def hint_if_only_named(value: Any) -> str:
     return ""
 
 
+def required_arguments(function: Callable[..., Any]) -> list[str]:
+    """The names that a user's function must be given, after its first two arguments."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # Some compiled functions have no signature.
+        return []
+    return [
+        each.name
+        for each in parameters[2:]
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, Integral | np.bool_):
         refuse(name, "True or False", value)
@@ -91,6 +105,33 @@ def seed(name: str, value: Any) -> int:
     if isinstance(value, np.random.Generator):
         return int(value.integers(INT32_MAX))
     return Interval(int, 0, 2**64 - 1, optional=True)(name, value) or 0
+
+
+def one_of(*choices: str) -> Callable[[str, Any], str]:
+    def check(name: str, value: Any) -> str:
+        if not (isinstance(value, str) and value in choices):
+            refuse(name, " or ".join(map(repr, choices)), value)
+        return str(value)
+
+    return check
+
+
+def learning_rate(name: str, value: Any) -> Any:
+    if callable(value):
+        return value
+    if hint := hint_if_only_named(value):
+        refuse(name, "a number, a list or a function of the round", value, hint)
+    if (rates := _listed(value)) is None or isinstance(value, set | frozenset):
+        return POSITIVE(name, value)
+    return tuple(NON_NEGATIVE(f"{name}[{index}]", rate) for index, rate in enumerate(rates))
+
+
+def missing(name: str, value: Any) -> float | None:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        refuse(name, "None or a number", value)
+    if isinstance(value, Integral) and abs(int(value)) > sys.float_info.max:
+        refuse(name, "within the range of float64", value)
+    return None if math.isnan(value) else float(value) + 0.0
 
 
 def quantiles(name: str, value: Any) -> tuple[float, ...]:

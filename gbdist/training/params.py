@@ -29,8 +29,8 @@ MAX_WORKERS = 2**16  # Each listens on a port of its own.
 # No machine gains from more, and a typing error must not exhaust the system's threads.
 MAX_THREADS = 1024
 
-# (labels, raw scores) -> (gradients, hessians); scores are (rows,) or (rows, outputs).
-ObjectiveFunction = Callable[[Any, Any], tuple[Any, Any]]
+# (labels, raw scores, ...) -> (gradients, hessians); scores are (rows,) or (rows, outputs).
+ObjectiveFunction = Callable[..., tuple[Any, Any]]
 # (labels, predictions[, sample_weight]) -> a number, or (name, value, higher_is_better).
 MetricFunction = Callable[..., float]
 
@@ -56,7 +56,12 @@ class CommonParams:
         Interval(int, 1, INT32_MAX),
         "int: The most rounds. A round adds one tree for each output.",
     )
-    learning_rate: float = parameter(0.1, POSITIVE, "float: The factor on each leaf's value.")
+    learning_rate: float | Sequence[float] | Callable[[int], float] = parameter(
+        0.1,
+        checks.learning_rate,
+        "float, list of float or callable: The factor on each leaf's value. A list has one for "
+        "each round, and ``f(round)`` gives it. Rounds count from 0, and on through a warm start.",
+    )
     random_state: int | np.random.RandomState | np.random.Generator | None = parameter(
         0,
         checks.seed,
@@ -99,11 +104,21 @@ class CommonParams:
         "leaves the objective's own limit: 1 under a log link, and otherwise none.",
     )
     subsample: float = parameter(1.0, SHARE, "float: The share of rows drawn for each round.")
+    sampling_method: Literal["uniform", "gradient_based"] = parameter(
+        "uniform",
+        checks.one_of("uniform", "gradient_based"),
+        '{"uniform", "gradient_based"}: How `subsample` draws rows. "gradient_based" prefers those '
+        "with large gradients and weighs them to make up for it, so that 0.1 or 0.2 is enough on "
+        "large data.",
+    )
     colsample_bytree: float = parameter(
         1.0, SHARE, "float: The share of features drawn for each tree."
     )
+    colsample_bylevel: float = parameter(
+        1.0, SHARE, "float: The share of the tree's features drawn for each depth."
+    )
     colsample_bynode: float = parameter(
-        1.0, SHARE, "float: The share of the tree's features drawn for each node."
+        1.0, SHARE, "float: The share of its depth's features drawn for each node."
     )
     categorical_features: Any = parameter(
         "from_dtype",
@@ -111,11 +126,17 @@ class CommonParams:
         '"from_dtype", list or None: By default the category, text and boolean columns. Otherwise '
         "all the categorical columns, by name, by index or as a mask.",
     )
+    missing: float | None = parameter(
+        None,
+        optional(checks.missing),
+        "float: A number that means missing in X, besides NaN and null, such as -999. The model "
+        "keeps it for its predictions.",
+    )
     monotone_constraints: Any = parameter(
         None,
         optional(checks.monotone),
         "list or dict: 1 (rising), -1 (falling) or 0 for each feature, or for some by name or "
-        "index.",
+        "index. A categorical feature must be boolean or have ordered categories.",
     )
     interaction_constraints: Any = parameter(
         None,
@@ -127,8 +148,8 @@ class CommonParams:
         None,
         optional(checks.metrics),
         "str, callable or list of those: What to record on the eval sets; by default the "
-        "objective's own. A callable is ``f(y, predictions[, sample_weight])``, or a metric or "
-        "scorer of scikit-learn. The last one decides early stopping.",
+        "objective's own. A callable is ``f(y, predictions[, sample_weight][, qid])``, or a metric "
+        "or scorer of scikit-learn. The last one decides early stopping.",
     )
     early_stopping_rounds: int | None = parameter(
         None,
@@ -199,7 +220,25 @@ class ClassificationParams:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TrainParams(SurvivalParams, ClassificationParams, RegressionParams, CommonParams):
+class RankingParams:
+    ndcg_gain: Literal["linear", "exponential"] = parameter(
+        "linear",
+        checks.one_of("linear", "exponential"),
+        '{"linear", "exponential"}: What a row is worth in training, in the metric "ndcg" and in '
+        "`score`: its label, or 2 ** label - 1 as in XGBoost and LightGBM.",
+    )
+    truncation_level: int | None = parameter(
+        32,
+        Interval(int, 1, INT32_MAX, optional=True),
+        "int or None: A pair of rows is trained on only if one of them is among this many "
+        "best-scored of its query. None takes all pairs.",
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class TrainParams(
+    RankingParams, SurvivalParams, ClassificationParams, RegressionParams, CommonParams
+):
     """What decides the model. It is the same on all ranks."""
 
     task: Task
@@ -213,6 +252,7 @@ class TrainParams(SurvivalParams, ClassificationParams, RegressionParams, Common
 
     if TYPE_CHECKING:  # The checks narrow these.
         random_state: int
+        learning_rate: Any  # A float, a tuple or a function.
         max_depth: int
         quantile: tuple[float, ...]
 

@@ -17,6 +17,7 @@ from gbdist.training.binning.passes import BinningResult
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
 from gbdist.training.progress import BoostingState
+from gbdist.training.tree.learning_rate import continues
 
 # These decide how many rounds there are, but not what is in them.
 _STOPPING_PARAMETERS = ("n_estimators", "warm_start", "early_stopping_rounds", "eval_metric")
@@ -35,6 +36,8 @@ def training_digest(
     for values in (scores, targets.labels, targets.weights, targets.queries):
         matrix = None if values is None else np.atleast_2d(values).T
         digest.update(digest_rows(matrix, targets, data.group, backend).encode())
+    if targets.extra is not None:
+        digest.update(digest_rows(targets.extra, targets, data.group, backend).encode())
     return digest.hexdigest()[:16]
 
 
@@ -60,7 +63,7 @@ def _has_same_parameters(model: Model, params: TrainParams) -> bool:
     """A parameter that is newer than the model counts as its default."""
     before = {each.name: each.default for each in fields(params)} | model.parameters
     return all(
-        canonical(before.get(name)) == canonical(value)
+        canonical(before.get(name)) == canonical(value) or continues(name, before.get(name), value)
         for name, value in params.decisive.items()
         if name not in _STOPPING_PARAMETERS
     )

@@ -101,6 +101,10 @@ GBDIST_INLINE WeightedPair round_wide_pair(const GradientPair& pair) {
           larger(static_cast<i64>(round_to_even(float_from_bits(pair.hessian))), 1ll)};
 }
 
+GBDIST_INLINE WeightedPair weigh_pair(const GradientPair& pair, double weight, bool wide) {
+  return wide ? round_wide_pair(pair) : weigh_narrow_pair(pair, weight);
+}
+
 GBDIST_INLINE PrecisionTally operator+(const PrecisionTally& a, const PrecisionTally& b) {
   return {a.gradient_bound + b.gradient_bound, a.hessian_bound + b.hessian_bound,
           a.coarse_rows + b.coarse_rows, a.coarse_weight + b.coarse_weight,

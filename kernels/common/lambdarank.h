@@ -6,8 +6,6 @@
 
 namespace gbdist {
 
-// A pair counts only if one of its rows is among this many best-scored.
-constexpr i32 kRankedDepth = 32;
 // Added to the difference of a pair's discounts. Far down the list that difference is nearly 0,
 // so without this the trees would learn from a query's first few rows alone.
 constexpr double kDiscountOffset = 0.25;
@@ -20,11 +18,12 @@ GBDIST_INLINE bool ranks_before(double score, i32 member, double other_score, i3
 // The derivatives of the row at `place`. `scores` and `gains` are the query's, in ranked order;
 // a gain is proportional to the label over the query's ideal DCG, and discounts[p] is 1 / log2(p +
 // 2). Each row adds up its own pairs in a fixed order, so no floating-point sum is shared between
-// threads.
+// threads. A pair counts only if one of its rows is among the `depth` best-scored.
 GBDIST_INLINE Derivatives lambdarank_derivatives(const double* scores, const double* gains,
-                                                 const double* discounts, i32 size, i32 place) {
+                                                 const double* discounts, i32 size, i32 place,
+                                                 i32 depth) {
   Derivatives sum = {0.0, 0.0};
-  const i32 end = place < kRankedDepth ? size : kRankedDepth;
+  const i32 end = place < depth ? size : depth;
   for (i32 other = 0; other < end; ++other) {
     const double advantage = gains[place] - gains[other];
     if (advantage == 0.0) continue;

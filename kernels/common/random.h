@@ -2,7 +2,7 @@
 // order of evaluation can change it. gbdist/numerics/draws.py derives the keys.
 #pragma once
 
-#include "common/records.h"
+#include "common/fixed_point.h"
 
 namespace gbdist {
 
@@ -26,6 +26,32 @@ GBDIST_INLINE i64 global_row(const Run* runs, i32 n_runs, i64 row) {
 
 GBDIST_INLINE bool row_is_sampled(const TreeDraws& draws, i64 global_position) {
   return (draw(draws.row_key, global_position) >> 32) < draws.row_threshold;
+}
+
+// Rows may be drawn by their derivatives. A row is drawn with a chance that rises with its weighted
+// gradient and hessian, and what it adds to a sum is divided by that chance. So every sum keeps its
+// expected value, and varies less than over as many rows drawn evenly.
+// gbdist/training/tree/sampling.py sets each tree's rates.
+//
+// `Pair` is a WeightedPair or, for a row of weight 1, a GradientPair.
+template <typename Pair>
+GBDIST_INLINE double chance_of(const TreeDraws& draws, const Pair& pair) {
+  return smaller(magnitude(static_cast<double>(pair.gradient)) * draws.gradient_rate +
+                     static_cast<double>(pair.hessian) * draws.hessian_rate,
+                 1.0);
+}
+
+GBDIST_INLINE bool row_is_drawn(const TreeDraws& draws, i64 global_position, double chance) {
+  return static_cast<i32>(draw(draws.row_key, global_position) >> 33) < chance * 0x1p31;
+}
+
+// What a drawn row adds to a sum. Its hessian is a multiple of `hessian_unit`, a power of two.
+template <typename Pair>
+GBDIST_INLINE WeightedPair make_up_for_chance(const TreeDraws& draws, const Pair& pair) {
+  const double factor = 1.0 / chance_of(draws, pair), unit = draws.hessian_unit;
+  const double units = round_to_even(static_cast<double>(pair.hessian) * factor * (1.0 / unit));
+  return {static_cast<i64>(round_to_even(static_cast<double>(pair.gradient) * factor)),
+          static_cast<i64>(larger(units, 1.0) * unit)};
 }
 
 // Where `index` lands in a keyed shuffle of [0, size): a Feistel network on the next even number

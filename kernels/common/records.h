@@ -117,8 +117,14 @@ struct TreeDraws {
   u64 row_key;
   u64 row_threshold;  // subsample * 2^32.
   u64 root_key;
-  i32 n_columns;         // The length of this tree's list of columns.
-  i32 columns_per_node;  // How many of them each node may use.
+  u64 level_key;
+  double gradient_rate;  // These three are for rows that are drawn `by_gradient`; see random.h.
+  double hessian_rate;
+  double hessian_unit;
+  i32 by_gradient;
+  i32 n_columns;          // The length of this tree's list of columns.
+  i32 columns_per_level;  // How many of them each depth may use.
+  i32 columns_per_node;   // How many of those each node may use.
 };
 
 enum LossKind : i32 {

@@ -134,7 +134,7 @@ GBDIST_INLINE i32 category_position(const double* keys, i32 n_bins, i32 bin) {
 // larger hessian. Categories that the node did not see go the same way as NaN.
 GBDIST_INLINE i32 settle_missing(const Sums& total, const Sums& left, const Sums& missing,
                                  i32 missing_left) {
-  return missing.hessian > 0 ? missing_left : 2 * left.hessian > total.hessian;
+  return missing.hessian > 0 ? missing_left : left.hessian > total.hessian - left.hessian;
 }
 
 // Whether a node may split on the column at `position` of the tree's list. With interaction
@@ -143,8 +143,13 @@ GBDIST_INLINE i32 settle_missing(const Sums& total, const Sums& left, const Sums
 GBDIST_INLINE bool column_is_allowed(const TreeRules& rules, const TreeDraws& draws,
                                      const u64* groups, const TreeNode* nodes, i32 node,
                                      i32 position, i32 column) {
-  if (draws.columns_per_node < draws.n_columns &&
-      shuffled_position(nodes[node].key, position, draws.n_columns) >=
+  if (draws.columns_per_level < draws.n_columns) {
+    const u64 key = draw(draws.level_key, nodes[node].depth);
+    position = shuffled_position(key, position, draws.n_columns);
+    if (position >= draws.columns_per_level) return false;
+  }
+  if (draws.columns_per_node < draws.columns_per_level &&
+      shuffled_position(nodes[node].key, position, draws.columns_per_level) >=
           static_cast<u32>(draws.columns_per_node)) {
     return false;
   }

@@ -52,7 +52,6 @@ CONSTANTS = {
     "kGradientBits": records.GRADIENT_BITS,
     "kExactLimbs": records.EXACT_LIMBS,
     "kMaxCategoryBins": records.MAX_CATEGORY_BINS,
-    "kRankedDepth": records.RANKED_DEPTH,
     "kShapPoints": shapley.POINTS,
     "kShapMaxDepth": forest.MAX_DEPTH,
     "kWarp": launching.WARP,

@@ -56,3 +56,12 @@ def test_the_steps_of_a_tree_are_counted(tmp_path, monkeypatch):
     folder = workloads.cached("tall", rows=4000, columns=5)
     job = measure.Job("gbdist", str(folder), trees=5, threads=1, predict=False, max_leaves=3)
     assert measure._measure(job)["steps"] == 2  # The root, and its children.
+
+
+def test_sampling_is_judged_against_xgboost_on_all_rows():
+    figures = {"gbdist": (5, 0.5), "gbdist gradient 0.1": (2, 0.6), "xgboost": (12, 0.54)}
+    runs = {"tall": {name: [{"fit_s": s, "log_loss": loss}] for name, (s, loss) in figures.items()}}
+    assert "| gbdist gradient 0.1 | 1 | 2.00 | 6.00x | 0.6000 |" in tables.sampling(runs)
+    targets = tables.targets({}, {}, {}, sampling=runs)
+    assert "6.00x | at least 5.00x | met" in targets
+    assert "0.900x | at least 1.000x | missed" in targets

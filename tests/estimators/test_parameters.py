@@ -74,6 +74,9 @@ BAD = {
     "reg_lambda": [-1, np.inf],
     "reg_alpha": [-1],
     "gamma": [-1],
+    "sampling_method": ["goss", None],
+    "colsample_bylevel": [0, 1.1],
+    "missing": ["NA", True, [-999], 10**400],
     "max_delta_step": [-1, np.inf],
     "margin_intercept": ["yes"],
     "subsample": [0, 1.01],
@@ -194,7 +197,7 @@ def test_a_subclass_may_have_its_own_parameters():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("missing", "replace that value with NaN"),
+        ("zero_as_missing", "Give missing=0"),
         ("tree_method", "Leave it out"),
         ("bagging_freq", "Leave it out"),
         ("num_leaves", "max_depth=None"),

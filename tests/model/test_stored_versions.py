@@ -15,8 +15,8 @@ from gbdist.model.file import MODEL_FORMAT, forest_sections
 from tests.compatibility.cases import CONTINUED, HALF
 
 
-def stored(version):
-    path = Path(__file__).parent / f"model-v{version}.gbdist"
+def stored(version, kind=""):
+    path = Path(__file__).parent / f"model-v{version}{kind}.gbdist"
     assert MODEL_FORMAT.read(path).version == version
     return gbdist.load_model(path), json.loads(path.with_suffix(".json").read_text())
 
@@ -34,9 +34,10 @@ def test_a_stored_cox_model_predicts_the_same():
     assert curves.tolist() == expected["curves"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_classifier_predicts_the_same(version):
-    estimator, expected = stored(version)
+@pytest.mark.parametrize(("version", "kind"), [(1, ""), (2, ""), (3, "-missing")])
+def test_a_stored_classifier_predicts_the_same(version, kind):
+    estimator, expected = stored(version, kind)
+    assert estimator.model_.fingerprint() == expected["fingerprint"]
     X = pd.DataFrame(expected["X"])
     assert estimator.predict(X).tolist() == expected["labels"]
     assert estimator.predict(X, output_margin=True).tolist() == expected["raw_scores"]

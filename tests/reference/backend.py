@@ -66,6 +66,7 @@ class ReferenceTrainer:
         self.raw = np.broadcast_to(rows.scores, (len(rows.scores), self.n_rows)).copy()
         self.supplied = np.zeros((2, *self.raw.shape))
         self.weights = np.ones(self.n_rows) if rows.weights is None else rows.weights
+        self.probe_rows = rows.probe_rows
 
     def supply_derivatives(self, gradients, hessians):
         self.supplied[0], self.supplied[1] = gradients, hessians
@@ -125,14 +126,25 @@ class ReferenceTrainer:
         self.terms = nearest(np.where(is_wide, wide.astype(np.float32), narrow * self.weights))
         assert (np.abs(self.terms).sum(axis=2, dtype=object) < 2**62).all()
 
+    def probe_terms(self):
+        terms = self.terms[:, :, self.probe_rows].transpose(0, 2, 1)
+        return np.maximum(terms, [-(2**63), 1])
+
     def start_tree(self, output, draws, columns):
         draws = _fields(draws)
         positions = np.arange(self.n_rows, dtype=np.uint64)
         self.output = output
-        self.sampled = draw(draws.row_key, positions) >> 32 < draws.row_threshold
-        gradients, hessians = self.terms[output]
+        gradients, hessians = self.terms[output, 0], self.terms[output, 1].clip(1)
+        bits = draw(draws.row_key, positions)
+        self.refitted = sampled = bits >> 32 < draws.row_threshold
+        if draws.by_gradient:
+            chances = np.abs(gradients) * draws.gradient_rate + hessians * draws.hessian_rate
+            factors, unit = 1 / chances.clip(max=1), int(draws.hessian_unit)
+            self.refitted, sampled = np.ones_like(sampled), (bits >> 33) / 2**31 < chances
+            gradients = nearest(gradients * factors)
+            hessians = nearest(hessians * factors / unit).clip(1) * unit
         counts = np.full(self.n_rows, self.rules.min_samples_leaf > 0)
-        terms = self.sampled * np.array([gradients, hessians.clip(1), counts])
+        terms = sampled * np.array([gradients, hessians, counts])
         with np.errstate(all="ignore"):  # Rules may overflow on the scale of tiny derivatives.
             criterion = Criterion(self.rules, *self.exponents[output], self.is_wide[output])
         self.tree = Tree(self.spec, self.bins, terms, criterion, draws, columns)
@@ -166,7 +178,7 @@ class ReferenceTrainer:
     def _residuals(self):
         labels = np.broadcast_to(self.labels, self.raw.shape)[self.output]
         for leaf, rows in self.tree.leaves():
-            rows = rows[self.sampled[rows]]
+            rows = rows[self.refitted[rows]]
             yield leaf, labels[rows] - self.raw[self.output, rows], self.weights[rows]
 
     def count_residuals(self, prefixes, known, width):
@@ -205,7 +217,9 @@ class ReferenceLambdaRank:
         queries, (scores, gradients, hessians) = self.queries, self.buffers
         for query in map(slice, queries.starts[:-1], queries.starts[1:]):
             rows, gains = queries.members[query], queries.gains[query]
-            derivatives = losses.lambdarank(scores[0, rows], gains, queries.discounts)
+            derivatives = losses.lambdarank(
+                scores[0, rows], gains, queries.discounts, queries.depth
+            )
             gradients[0, rows], hessians[0, rows] = derivatives
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gbdist.backends.records import LINKS, RANKED_DEPTH, LossKind, MetricKind
+from gbdist.backends.records import LINKS, LossKind, MetricKind
 from tests.reference import survival
 from tests.reference.arithmetic import exp, log, sigmoid, softmax
 
@@ -41,13 +41,13 @@ def derivatives(loss, quantiles, y, scores):
     raise ValueError(f"No derivatives for {loss}.")
 
 
-def lambdarank(scores, gains, discounts):
+def lambdarank(scores, gains, discounts, depth):
     """The gradients and hessians of one query's members."""
     order = np.argsort(-scores, kind="stable")
     scores, gains, discounts = scores[order], gains[order], discounts[: len(order)]
     result = np.zeros((2, len(order)))
     for other in range(len(order)):
-        counted = np.minimum(np.arange(len(order)), other) < RANKED_DEPTH
+        counted = np.minimum(np.arange(len(order)), other) < depth
         advantage = gains - gains[other]
         stake = counted * np.abs(advantage) * (np.abs(discounts - discounts[other]) + 0.25)
         misordered = sigmoid(np.sign(advantage) * (scores[other] - scores))

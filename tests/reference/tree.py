@@ -151,8 +151,12 @@ class Tree:
             constrained = self.criterion.rules.group_words and len(together) > 1
             if constrained and not np.bitwise_and.reduce(groups[together]).any():
                 continue
-            share = self.draws.columns_per_node
-            if share >= count or shuffled_position(node.key, position, count) < share:
+            on_level, share = self.draws.columns_per_level, self.draws.columns_per_node
+            if on_level < count:
+                key = draw(self.draws.level_key, len(node.path))
+                if (position := shuffled_position(key, position, count)) >= on_level:
+                    continue
+            if share >= on_level or shuffled_position(node.key, position, on_level) < share:
                 yield column
 
     def _best_split(self, node, index, histogram):
@@ -171,7 +175,7 @@ class Tree:
         best = scores.argmax()
         last, missing_left = divmod(best, len(sides))
         if len(sides) == 1:
-            missing_left = 2 * candidates[HESSIAN, best] > node.sums[HESSIAN]
+            missing_left = 2 * int(candidates[HESSIAN, best]) > node.sums[HESSIAN]
         goes_left = np.full(column["n_bins"] + 1, bool(missing_left))
         goes_left[order] = np.arange(len(order)) <= last
         return Split(scores[best], index, last, bool(missing_left), goes_left)

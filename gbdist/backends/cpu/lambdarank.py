@@ -17,5 +17,5 @@ class CpuLambdaRank:
 
     def supply(self, foreign_scores: Floats) -> None:
         queries, (scores, *derivatives) = self._queries, self._buffers
-        tables = queries.starts, queries.members, queries.gains, queries.discounts
+        tables = queries.starts, queries.members, queries.gains, queries.discounts, queries.depth
         native.rank_queries(self._pool, *tables, scores, foreign_scores, *derivatives)

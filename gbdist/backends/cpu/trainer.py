@@ -111,6 +111,7 @@ class CpuTrainer:
             rows.total_rows,
             native.Ranks(tree.distributed, *place),
         )
+        self._probe_rows = rows.probe_rows
         self._packed = PackedHistograms(self._native)
 
     def supply_derivatives(self, gradients: Floats, hessians: Floats) -> None:
@@ -136,6 +137,12 @@ class CpuTrainer:
 
     def round_derivatives(self, forms: np.ndarray | None = None) -> None:
         self._native.round(self._peaks, self._narrow if forms is None else as_bytes(forms))
+
+    def probe_terms(self) -> Integers:
+        assert self._probe_rows is not None
+        terms = np.empty((len(self._scores), len(self._probe_rows), 2), np.int64)
+        self._native.read_terms(self._probe_rows, terms)
+        return terms
 
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
         self._native.start_tree(output, as_bytes(draws), columns)

@@ -4,7 +4,7 @@ import numpy as np
 
 from gbdist.backends.cuda.launching import launch_over, load_kernels
 from gbdist.backends.cuda.records import LOSS_INPUTS, Argument
-from gbdist.backends.protocol import Floats, LossSpec, ObjectiveBuffers, TrainingRows
+from gbdist.backends.protocol import Floats, Integers, LossSpec, ObjectiveBuffers, TrainingRows
 from gbdist.backends.records import PRECISION_TALLY, WIDENING, LossKind
 from gbdist.gpu import DeviceArray, Stream
 
@@ -39,6 +39,10 @@ class Gradients:
         if loss.record["kind"] == LossKind.SUPPLIED:
             self._supplied = [stream.device.empty(shape, np.float64) for _ in range(2)]
             self._inputs.update(gradients=self._supplied[0], hessians=self._supplied[1])
+        if rows.probe_rows is not None:
+            self._kernels |= load_kernels(stream, "gradients", "read_terms")
+            self._probe_rows = stream.to_device(rows.probe_rows)
+            self._probe_terms = stream.device.empty((shape[0], len(rows.probe_rows), 2), np.int64)
 
     def supply(self, gradients: Floats, hessians: Floats) -> None:
         for target, values in zip(self._supplied, (gradients, hessians), strict=True):
@@ -67,6 +71,12 @@ class Gradients:
         """Fill `pairs`, in the forms that were set, or else all in the narrow form."""
         given = self._inputs, self.peaks, self._forms if has_forms else None
         self._launch("round_derivatives", self._n_rows, *given, self.pairs)
+
+    def probe(self, has_forms: bool) -> Integers:
+        rows, terms = self._probe_rows, self._probe_terms
+        given = self._inputs, self.pairs, self._forms if has_forms else None, rows
+        self._launch("read_terms", terms.size // 2, *given, np.int64(len(rows)), terms)
+        return self._stream.download(terms)
 
     def _launch(self, name: str, n_items: int, *args: object) -> None:
         launch_over(self._stream, self._kernels[name], n_items, *args)

@@ -35,6 +35,7 @@ class RankedQueries:
             places=empty(self._n_members, np.int32),
             n_queries=len(queries.starts) - 1,
             n_rows=n_rows,
+            depth=queries.depth,
         )
 
     def shared_scores(self) -> Floats:

@@ -63,7 +63,8 @@ class CudaTrainer:
         self._n_rows = rows.n_rows
         self._schedule = spec.schedule
         self._make_builder = partial(HistogramBuilder, stream, data, spec)
-        self._builder = self._make_builder(weighted=rows.weights is not None)
+        weighted = rows.weights is not None or rows.probe_rows is not None
+        self._builder = self._make_builder(weighted=weighted)
         self._buffers = HistogramBuffers(stream, self._builder, spec)
         self._inputs = np.zeros(1, TREE_INPUTS)
         self._stored_inputs = stream.device.empty(1, TREE_INPUTS)
@@ -97,6 +98,10 @@ class CudaTrainer:
             self._gradients.set_forms(forms)
         self._forms = self._narrow if forms is None else forms
         self._queue.add(self._gradients.round, forms is not None)
+
+    def probe_terms(self) -> Integers:
+        self._queue.flush()
+        return self._gradients.probe(self._forms is not self._narrow)
 
     def start_tree(self, output: int, draws: np.ndarray, columns: NDArray[np.int32]) -> None:
         builder, form = self._builder, self._forms[output]
@@ -192,7 +197,7 @@ class CudaTrainer:
     def _allocate_tree(self, data: BinnedData, rows: TrainingRows, spec: TreeSpec) -> Argument:
         stream, empty = self._stream, self._stream.device.empty
         gradients, buffers, width = self._gradients, self._buffers, spec.schedule.max_width
-        weights = gradients.weights
+        weighted = self._builder.weighted
         return Argument.of(
             TREE_STORAGE,
             rules=spec.rules,
@@ -208,8 +213,8 @@ class CudaTrainer:
             label_stride=self._n_rows * (rows.labels.ndim - 1),
             runs=stream.to_device(rows.runs),
             n_runs=len(rows.runs),
-            weights=weights,
-            weighted_pairs=None if weights is None else empty((self._n_rows, 2), np.int64),
+            weights=gradients.weights,
+            weighted_pairs=empty((self._n_rows, 2), np.int64) if weighted else None,
             order=empty((2, self._n_rows), np.int32),
             criterion=empty(1, CRITERION),
             tasks=empty(width, TASK),

@@ -20,6 +20,7 @@ def entry_of(part: Part) -> Entry:
     coded = {name: each for name, each in columns.items() if isinstance(each, CategoricalColumn)}
     metadata = {
         "levels": {name: [list(each.levels), each.declared] for name, each in coded.items()},
+        "orders": {name: list(map(list, each.orders)) for name, each in coded.items()},
         "dtype": source.dtype.str,
         "empty_columns": sorted(source.empty_columns),
         "origins": source.origins,
@@ -37,7 +38,8 @@ def part_from(entry: Entry, unread: BlockSource, shape: Table) -> Part:
     unread.origins = [(origin, end) for origin, end in metadata["origins"]]
     columns: dict[str, Any] = dict(entry.arrays)
     for name, (levels, declared) in metadata["levels"].items():
-        columns[name] = CategoricalColumn(columns[name], levels, declared)
+        orders = tuple(map(tuple, metadata["orders"][name]))
+        columns[name] = CategoricalColumn(columns[name], levels, declared, orders)
     targets = {name: columns.pop(name, None) for name in _TARGETS}
     categories = {int(name): column for name, column in columns.items()}
     X = Table(unread.n_rows, shape.n_columns, shape.names, DeferredColumns(unread), categories)

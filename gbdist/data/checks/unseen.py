@@ -52,7 +52,9 @@ def count_unseen(column: CategoricalColumn, known: Mapping[Level, int]) -> int:
 def diagnose_unseen(counts: Mapping[Level, int], schema: Schema, index: int) -> str | None:
     """The rest of a sentence about a column with these rows of each level, or None."""
     known, codes = schema.categories[index], schema.codes[index]
-    unseen = sort_levels(level for level in counts if level not in codes)
+    unseen = sort_levels(
+        level for level in counts if level not in codes and level not in schema.missing_values
+    )
     if not known or not unseen:
         return None
     n_rows, n_unseen = sum(counts.values()), sum(map(counts.__getitem__, unseen))

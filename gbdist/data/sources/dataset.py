@@ -29,6 +29,8 @@ class Dataset:
         `sample_weight` and `qid` of `fit`. For a y of several columns, `label` lists their names.
     base_margin : str, list of str or array-like, optional
         The same, with a column for each of the model's outputs. Predictions start from it too.
+    extra : str, list of str or array-like, optional
+        Columns of numbers that are no features, for an objective that has an argument ``extra``.
     features : list of str, optional
         By default all other columns. To validate or predict, the default is those of the fit.
     cache_dir : str or path-like, optional
@@ -52,6 +54,7 @@ class Dataset:
     weight: Any = None
     qid: Any = None
     base_margin: Any = None
+    extra: Any = None
     features: Sequence[Any] | None = None
     cache_dir: str | os.PathLike[str] | None = None
     per_rank: bool | None = None
@@ -107,12 +110,16 @@ def source_kind(value: Any) -> SourceKind | None:
 
 def roles_of(data: Dataset) -> ColumnRoles:
     weight, qid = (each if isinstance(each, str) else None for each in (data.weight, data.qid))
-    margins = [data.base_margin] if isinstance(data.base_margin, str) else data.base_margin
-    are_names = isinstance(margins, list | tuple) and all(isinstance(m, str) for m in margins)
     features = None if data.features is None else tuple(data.features)
-    return ColumnRoles(
-        _label_names(data), weight, qid, tuple(margins) if are_names else (), features
-    )
+    margins, extra = _names(data.base_margin), _names(data.extra)
+    return ColumnRoles(_label_names(data), weight, qid, margins, features, extra)
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    """Empty if these are values."""
+    items = [given] if isinstance(given, str) else given
+    are_names = isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)
+    return tuple(items) if are_names else ()
 
 
 def _label_names(data: Dataset) -> str | tuple[str, ...] | None:

@@ -9,7 +9,7 @@ from gbdist.data.cache.checksums import key_of
 from gbdist.data.cache.protocol import Cache, Entry, put
 from gbdist.data.columns import CategoricalColumn
 from gbdist.data.deferred import BlockSource, DeferredColumns
-from gbdist.data.encoding import encode, matrix_type
+from gbdist.data.encoding import encode, find_missing, matrix_type
 from gbdist.data.matrix import Matrix, MatrixSize
 from gbdist.data.schema import Schema
 from gbdist.data.source import Source
@@ -24,7 +24,7 @@ def spill_of(tables: Sequence[Table]) -> Spill | None:
 
 def key_of_rows(tables: Sequence[Table], schema: Schema) -> str | None:
     """It changes with any value of the tables' matrix. None unless all are streamed."""
-    facts: list[object] = [sorted(schema.categories.items())]
+    facts: list[object] = [sorted(schema.categories.items()), schema.missing]
     for table in tables:
         if not isinstance(table.data, DeferredColumns):
             return None
@@ -41,7 +41,7 @@ class _TableEncoder:
         assert isinstance(table.data, DeferredColumns)
         self.source: BlockSource = table.data.source
         self.categories = table.categories
-        self._data, self._done = table.data, 0
+        self._data, self._done, self._schema = table.data, 0, schema
         self._least_type = matrix_type([], schema)
         # For each categorical feature, the schema's code of each of the table's, and of -1.
         self._codes = {
@@ -55,6 +55,8 @@ class _TableEncoder:
         """Which of the table's rows the block has, and their values."""
         block = self._data.own_rows(rows, block)
         block = block.astype(np.promote_types(block.dtype, self._least_type), copy=False)
+        if self._schema.missing is not None:  # Other encoders may get the same block.
+            block = np.where(find_missing(block, self._schema), block.dtype.type(np.nan), block)
         own = slice(self._done, self._done + len(block))
         self._done = own.stop
         for index, column in self.categories.items():

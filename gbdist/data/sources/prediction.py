@@ -52,7 +52,7 @@ def read_batches(
     with closing(part.frames()) as frames:
         for (frame, origin), roles in frames:
             with naming(origin):
-                rows = replace(roles, label=None, weight=None, qid=None).part(frame)
+                rows = replace(roles, label=None, weight=None, qid=None, extra=()).part(frame)
                 table = read_table(rows.X, schema.categories, partial(check_columns, schema, owner))
                 margins = None
                 if rows.margins is not None:

@@ -10,7 +10,13 @@ from gbdist.data.schema import abridge
 from gbdist.data.shard import Part
 
 # The fields of a `Part` other than X, and the arguments of `Dataset` that give them.
-ROLE_NAMES = {"y": "label", "weights": "weight", "margins": "base_margin", "qid": "qid"}
+ROLE_NAMES = {
+    "y": "label",
+    "weights": "weight",
+    "margins": "base_margin",
+    "qid": "qid",
+    "extra": "extra",
+}
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -23,13 +29,15 @@ class ColumnRoles:
     qid: str | None = None
     base_margin: tuple[str, ...] = ()  # A column for each output.
     features: tuple[Hashable, ...] | None = None  # None for all other columns.
+    extra: tuple[str, ...] = ()
 
     @property
     def targets(self) -> dict[str, tuple[str, ...]]:
         """The columns of each field of a `Part` that has any, other than X."""
         given = {"y": self.label, "weights": self.weight, "qid": self.qid}
         fields = {f: (c,) if isinstance(c, str) else c for f, c in given.items() if c is not None}
-        return fields | ({"margins": self.base_margin} if self.base_margin else {})
+        several = {"margins": self.base_margin, "extra": self.extra}
+        return fields | {field: names for field, names in several.items() if names}
 
     @property
     def target_columns(self) -> list[str]:

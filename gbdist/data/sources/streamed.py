@@ -30,7 +30,7 @@ from gbdist.data.sources.blocks import (
     target_block,
 )
 from gbdist.data.sources.readers import FrameReader, FunctionReader, NamedFrame, report_rows
-from gbdist.data.sources.roles import ColumnRoles, column_names, data_columns
+from gbdist.data.sources.roles import ROLE_NAMES, ColumnRoles, column_names, data_columns
 from gbdist.data.spill import Spill
 from gbdist.data.table import CategoricalFeatures, Table, chosen_columns, is_categorical
 
@@ -222,8 +222,9 @@ class TargetCollector:
         """The fields of a `Part`."""
         columns: dict[str, Any] = {name: each.finish() for name, each in self._collectors.items()}
         fields = {"y": None} | {f: columns[names[0]] for f, names in self._roles.targets.items()}
-        if margins := [as_numbers(columns[n], "base_margin") for n in self._roles.base_margin]:
-            fields["margins"] = self._side_by_side(margins)
+        for role in self._roles.targets.keys() & {"margins", "extra"}:
+            numbers = [as_numbers(columns[n], ROLE_NAMES[role]) for n in self._roles.targets[role]]
+            fields[role] = self._side_by_side(numbers)
         if len(labels := [columns[name] for name in self._roles.targets.get("y", ())]) > 1:
             fields["y"] = self._side_by_side(
                 [c if isinstance(c, np.ndarray) else as_numbers(c, "y") for c in labels]

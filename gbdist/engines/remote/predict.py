@@ -37,10 +37,11 @@ def roles_to_predict(
         for role in ("weight", "qid")
     }
     present["label"] = tuple(name for name in roles.targets.get("y", ()) if name in columns) or None
-    features = replace(roles, **present).feature_columns(columns)
+    extra = tuple(name for name in roles.extra if name in columns)
+    features = replace(roles, **present, extra=extra).feature_columns(columns)
     if not set(features) & set(vectors):
         check_columns(schema, type(estimator).__name__, tuple(features), len(features))
-    return replace(roles, label=None, weight=None, qid=None, features=tuple(features))
+    return replace(roles, label=None, weight=None, qid=None, extra=(), features=tuple(features))
 
 
 def _fitted_columns(

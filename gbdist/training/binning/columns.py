@@ -4,6 +4,7 @@ There is a column for each feature and, after those, one for each target statist
 nothing of statistics: a cut in one becomes a split on the set of levels below the cut.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,12 +30,12 @@ def partitioned_levels(schema: Schema) -> dict[int, int]:
     }
 
 
-def encoded_levels(schema: Schema) -> dict[int, int]:
+def encoded_levels(schema: Schema, ordered: Collection[int] = ()) -> dict[int, int]:
     """The features that get statistics, and their levels with one more for missing."""
     return {
         feature: len(levels) + 1
         for feature, levels in sorted(schema.categories.items())
-        if len(levels) > _FEW_LEVELS
+        if len(levels) > _FEW_LEVELS and feature not in ordered
     }
 
 
@@ -51,9 +52,20 @@ class CategorySet(NamedTuple):
 
 
 class Columns:
-    def __init__(self, feature_bins: Bins, schema: Schema, statistics: list[Statistic]) -> None:
+    def __init__(
+        self,
+        feature_bins: Bins,
+        schema: Schema,
+        statistics: list[Statistic],
+        ordered: Collection[int] = (),
+    ) -> None:
+        """The `ordered` categorical features are cut between codes, as numbers are."""
         self.statistics = statistics
-        self.bins = _with_statistics(feature_bins, statistics)
+        records = feature_bins.columns.copy()
+        records["categorical"][list(ordered)] = 0
+        self.bins = _with_statistics(Bins(records, feature_bins.edges), statistics)
+        self._is_ordered = np.zeros(len(self.bins.columns), bool)
+        self._is_ordered[list(ordered)] = True
         self.n_features = schema.n_features
         self._n_levels = np.zeros(self.n_features, np.int64)
         self._n_levels[list(schema.categories)] = list(map(len, schema.categories.values()))
@@ -62,7 +74,7 @@ class Columns:
         self.features[self.n_features :] = [statistic.feature for statistic in statistics]
         records = self.bins.columns
         can_split = records["n_bins"] + records["has_missing"] > 1
-        many = list(encoded_levels(schema))
+        many = list(encoded_levels(schema, ordered))
         can_split[many] = records["n_bins"][many] > 1
         self._usable = np.flatnonzero(can_split).astype(np.int32)
         self.usable_features = np.unique(self.features[self._usable])
@@ -87,7 +99,7 @@ class Columns:
         """Write SPLIT records into the forest nodes `at`; return their category sets and cuts."""
         columns = self.bins.columns.take(splits["column"])
         is_cut = self._is_ordered_statistic[splits["column"]]
-        has_set = is_cut | (columns["categorical"] != 0)
+        has_set = is_cut | (columns["categorical"] != 0) | self._is_ordered[splits["column"]]
         edges = self.bins.edges[columns["offset"] + splits["bin"]]
         nodes["threshold"][at] = np.where(has_set, np.nan, edges)
         nodes["feature"][at] = self.features[splits["column"]]
@@ -112,6 +124,8 @@ class Columns:
     ) -> CategorySet:
         if column < self.n_features:
             bits = int.from_bytes(bins_left, "little") & ((1 << n_bins) - 1)
+            if self._is_ordered[column]:
+                bits = (2 << last_bin) - 1
             return CategorySet(bits.to_bytes(-(-n_bins // 32) * 4, "little"), n_bins, missing_left)
         statistic = self.statistics[column - self.n_features]
         if not statistic.categorical:

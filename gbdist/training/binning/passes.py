@@ -35,13 +35,15 @@ def bin_rows(
     with_digest: bool = False,
 ) -> BinningResult:
     """Consume `data.source`, and score its rows under the trees that the fit starts from."""
-    levels = encoded_levels(data.schema)
+    signs = data.constraints.monotone
+    ordered = [index for index in data.schema.categories if signs and signs[index]]
+    levels = encoded_levels(data.schema, ordered)
     cache = BinCache(params, data, backend)
     features = cache.features() or find_feature_bins(params, data, backend)
     cache.keep_features(features)
     # Only these depend on the labels. Their columns follow the features'.
     statistics, extra_bins = encode_features(features.codes, levels, data, params.random_state)
-    columns = Columns(features.bins, data.schema, statistics)
+    columns = Columns(features.bins, data.schema, statistics, ordered)
     replay = Replay(start.forest, columns, data.targets, backend) if start else None
     digest = RowDigest(data.targets, data.group, backend) if with_digest else None
 

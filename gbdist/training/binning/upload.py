@@ -38,7 +38,8 @@ class EarlyUpload:
         """Begin with X, if `prepare` is likely to leave it as it is."""
         is_whole = len(shard.train) == 1 and params.validation_fraction is None
         names_categories = params.categorical_features not in (None, "from_dtype", ())
-        if is_whole and not names_categories and features.is_enabled("device_edges"):
+        is_encoded = names_categories or params.missing is not None
+        if is_whole and not is_encoded and features.is_enabled("device_edges"):
             X = part.X if isinstance(part := shard.train[0], Part) else None
             self._send(X.data if isinstance(X, Table) and not X.categories else X)
 

@@ -15,6 +15,7 @@ from gbdist.training.group import Group
 from gbdist.training.parameter_checks import to_plain
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
+from gbdist.training.tree.learning_rate import continues
 
 # Every round is the same in a longer fit, so a finished one can be extended.
 _MAY_CHANGE = ("n_estimators", "warm_start")
@@ -72,7 +73,7 @@ class FitSignature:
         changed = [
             f"{name} (was {before[name]!r}, is {value!r})"
             for name, value in self.parameters.items()
-            if before[name] != value
+            if before[name] != value and not continues(name, before[name], value)
         ]
         return (changed or self.changed_callables(earlier)) or [
             name
@@ -112,6 +113,7 @@ def _row_digests(targets: Targets, group: Group, backend: Backend) -> dict[str, 
         "sample_weight": None if targets.weights is None else targets.weights[:, None],
         "base_margin": None if targets.margins is None else targets.margins.T,
         "qid": None if targets.queries is None else targets.queries[:, None],
+        "extra": targets.extra,
     }
     digests = {name: digest_rows(each, targets, group, backend) for name, each in matrices.items()}
     return {"the number of rows": str(targets.total_rows), "X": "", **digests}

@@ -35,7 +35,6 @@ class _Fold:
     def __init__(
         self, params: TrainParams, shard: Shard, context: WorkerContext, backend: Backend
     ) -> None:
-        self._params = params
         self.data = data = prepare(params, shard, context.group, context.device)
         binned = bin_rows(params, data, backend)
         self.start, self._columns = initial_state(data), binned.columns
@@ -49,7 +48,8 @@ class _Fold:
 
     def find_fault(self) -> str | None:
         forest, trainer = self._builder.forest(0), self._booster.trainer
-        return find_fault(forest, self._params, self.data, self._columns, trainer)
+        params = self._booster.learning_rates.as_constant()
+        return find_fault(forest, params, self.data, self._columns, trainer)
 
 
 def cv_worker(

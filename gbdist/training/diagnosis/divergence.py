@@ -89,7 +89,7 @@ def why_totals_are_off(forest: Forest, params: TrainParams, data: TrainingData) 
     objective, targets, group = data.objective, data.targets, data.group
     if targets.margins is None or objective.kind == LossKind.SUPPLIED or not forest.n_trees:
         return None
-    if params.margin_intercept:
+    if params.margin_intercept or not params.learning_rate:
         return None
     roots = forest.nodes.take(forest.tree_starts[-1 - objective.n_outputs : -1])
     output = int(np.abs(roots["value"]).argmax())

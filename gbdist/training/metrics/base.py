@@ -54,17 +54,18 @@ _BY_TASK_AND_LINK = {
     ("regression", "sigmoid"): ("cross_entropy", *_OF_VALUES),
     ("regression", "sorted"): ("pinball",),
 }
-_NDCG = re.compile(r"ndcg(?:@([1-9][0-9]*))?")
-METRICS = (*_MEANS, *_CURVES, "cox_nll", "concordance", "ndcg", "ndcg@k")
+_OF_QUERIES = ("ndcg", "ndcg@k", "map", "map@k")
+_QUERY_METRIC = re.compile(r"(ndcg|map)(?:@([1-9][0-9]*))?")
+METRICS = (*_MEANS, *_CURVES, "cox_nll", "concordance", *_OF_QUERIES)
 
 
 def check_metrics(params: TrainParams, objective: Objective) -> None:
     """Raise ValueError unless each of the metrics suits the objective."""
     ranking = objective.task == "ranking"
-    suitable = ("ndcg", "ndcg@k") if ranking else _suitable(objective)
+    suitable = _OF_QUERIES if ranking else _suitable(objective)
     for metric in params.eval_metric or ():
         if isinstance(metric, str) and not (
-            _NDCG.fullmatch(metric) if ranking else metric in suitable
+            _QUERY_METRIC.fullmatch(metric) if ranking else metric in suitable
         ):
             raise ValueError(
                 f"With this objective, eval_metric must be a callable or one of "
@@ -127,7 +128,7 @@ class EvalRows:
         positions = self.group.concatenate(self.targets.global_rows())
         return slice(None) if (positions[1:] > positions[:-1]).all() else np.argsort(positions)
 
-    def pool(self, values: Floats) -> Floats:
+    def pool(self, values: np.ndarray) -> np.ndarray:
         """All ranks' (rows,) or (rows, outputs) values, in global row order."""
         pooled = self.group.concatenate(values).reshape(-1, *values.shape[1:])
         return pooled[self._global_order]
@@ -226,7 +227,7 @@ class _PartialLikelihood:
         return float(value_of(summed_terms) / self._rows.weights.total)
 
 
-class _Ndcg:
+class _MeanOfQueries:
     """The mean over queries. One that is divided counts on the rank that has its first row."""
 
     greater_is_better = True
@@ -234,15 +235,36 @@ class _Ndcg:
     def __init__(self, name: str, depth: int | None, rows: EvalRows) -> None:
         self.name = name
         layout = rows.layout
-        self._rows = rows
-        self._gains = layout.gains(rows.targets.labels, depth)
-        self._discounts = layout.member_discounts(depth)
+        self._rows, self._depth = rows, depth
         self._queries = layout.member_queries()
         self._weights = (layout.members[layout.starts[:-1]] < layout.n_rows).astype(np.float64)
         if rows.weights.values is not None:
             totals = np.bincount(self._queries, layout.of_members(rows.weights.values))
             self._weights *= totals / np.diff(layout.starts)
         self._total: Fraction = exact_sum(self._weights, rows.group)
+
+    def value(self, summed_terms: Integers) -> float:
+        return float(value_of(summed_terms) / self._total)
+
+
+class _AveragePrecision(_MeanOfQueries):
+    def __init__(self, name: str, depth: int | None, rows: EvalRows) -> None:
+        super().__init__(name, depth, rows)
+        self._is_relevant = rows.layout.of_members(rows.targets.labels) > 0
+
+    def local_terms(self) -> Integers:
+        layout = self._rows.layout
+        scores = layout.of_members(self._rows.evaluator.scores()[0])
+        each = order.average_precisions(scores, self._is_relevant, layout.starts, self._depth)
+        return carried(exact_limbs(each * self._weights))
+
+
+class _Ndcg(_MeanOfQueries):
+    def __init__(self, name: str, depth: int | None, rows: EvalRows, ndcg_gain: str) -> None:
+        super().__init__(name, depth, rows)
+        layout = rows.layout
+        self._gains = layout.gains(rows.targets.labels, ndcg_gain, depth)
+        self._discounts = layout.member_discounts(depth)
         self._on_device = None
         if rows.gpu:
             discounts = layout.discounts.copy()
@@ -259,9 +281,6 @@ class _Ndcg:
         scores = layout.of_members(self._rows.evaluator.scores()[0])
         each = order.discounted_gains(scores, self._gains, self._discounts, self._queries)
         return carried(exact_limbs(each * self._weights))
-
-    def value(self, summed_terms: Integers) -> float:
-        return float(value_of(summed_terms) / self._total)
 
 
 class _Pooled:
@@ -290,7 +309,10 @@ class _Pooled:
 class _Custom(_Pooled):
     def __init__(self, metric: CustomMetric, rows: EvalRows, objective: Objective) -> None:
         labels, weights = rows.pooled_labels, rows.pooled_weights
-        super().__init__(metric.name, lambda p: metric(labels, p, weights), rows, objective)
+        more = {}
+        if metric.takes_queries and rows.targets.queries is not None:
+            more["qid"] = _read_only(rows.pool(rows.targets.queries))
+        super().__init__(metric.name, lambda p: metric(labels, p, weights, **more), rows, objective)
         self._metric = metric
         self._has_run = False
 
@@ -379,8 +401,11 @@ def make_metric(
         return _Pooled(metric, index, rows, objective)
     if metric in _CURVES:
         return _curve_area(metric, rows, objective)
-    if ndcg := _NDCG.fullmatch(metric):
-        return _Ndcg(metric, int(ndcg[1]) if ndcg[1] else None, rows)
+    if match := _QUERY_METRIC.fullmatch(metric):
+        depth = int(match[2]) if match[2] else None
+        if match[1] == "map":
+            return _AveragePrecision(metric, depth, rows)
+        return _Ndcg(metric, depth, rows, params.ndcg_gain)
     return _Mean(metric, rows, params, objective)
 
 

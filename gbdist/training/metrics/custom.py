@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gbdist.backends.protocol import Floats
+from gbdist.training.parameter_checks import required_arguments
 from gbdist.training.params import MetricFunction
 
 # scikit-learn's metrics that take predicted classes, and not probabilities.
@@ -36,10 +37,13 @@ class CustomMetric:
         self._classes = classes
         self.name = metric_name(function)
         self.greater_is_better = _greater_is_better(function)
+        self.takes_queries = "qid" in required_arguments(function)
 
-    def __call__(self, labels: Floats, predictions: Floats, weights: Floats | None) -> float:
+    def __call__(
+        self, labels: Floats, predictions: Floats, weights: Floats | None, **more: Any
+    ) -> float:
         function, classes = self._function, self._classes
-        options = {} if weights is None else {"sample_weight": weights}
+        options = more if weights is None else {"sample_weight": weights, **more}
         if _is_scorer(function):
             y = labels if classes is None else classes[labels.astype(np.intp)]
             return float(function(_estimator_for(classes, labels), predictions, y, **options))

@@ -71,3 +71,27 @@ def discounted_gains(scores: Floats, gains: Floats, discounts: Floats, queries: 
     arrays = (np.ascontiguousarray(each, np.float64) for each in (scores, gains, discounts))
     native.discounted_gains(*arrays, starts, totals)
     return totals
+
+
+def average_precisions(
+    scores: Floats, is_relevant: np.ndarray, starts: Integers, depth: int | None
+) -> Floats:
+    """Of each query, whose rows are ``starts[q]:starts[q + 1]``; 0 if none is relevant.
+
+    Rows that tie have the precision after the last of them, and share their places within `depth`.
+    """
+    n_queries, depth = len(starts) - 1, min(depth or len(scores), len(scores))
+    queries = np.repeat(np.arange(n_queries), np.diff(starts))
+    order = np.lexsort((-scores, queries))
+    ordered, found = scores[order], np.append(0, np.cumsum(is_relevant[order]))
+    is_bound = np.ones(len(scores) + 1, bool)
+    is_bound[1:-1] = ordered[1:] != ordered[:-1]
+    is_bound[starts] = True
+    bounds = np.flatnonzero(is_bound)
+    begins, ends = bounds[:-1], bounds[1:]
+    firsts = starts[queries[begins]]
+    precisions = (found[ends] - found[firsts]) / (ends - firsts)
+    within = (np.minimum(ends, firsts + depth) - begins).clip(0) / (ends - begins)
+    terms = (found[ends] - found[begins]) * within * precisions
+    totals = np.bincount(queries[begins], terms, n_queries)
+    return totals / np.minimum(np.diff(found[starts]), depth).clip(1)

@@ -12,11 +12,31 @@ from gbdist.data.targets import Targets
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.newton import stationary_scores
-from gbdist.training.params import ObjectiveFunction
+from gbdist.training.objectives.queries import QueryLayout
+from gbdist.training.parameter_checks import required_arguments
+from gbdist.training.params import ObjectiveFunction, TrainParams
 from gbdist.training.weights import Weights
 
 _WATCHED_ROWS = 1 << 14  # Of each rank, evenly spaced, so that watching costs little.
 _DIVERGED = 10.0  # The growth of the gradients over a fit that no sound loss shows.
+
+
+def check_arguments(params: TrainParams, has_extra: bool) -> None:
+    """Raise ValueError if a callable objective needs an argument that the fit can't give."""
+    wanted = required_arguments(params.objective) if callable(params.objective) else []
+    for name in wanted:
+        if name not in ("sample_weight", "qid", "extra"):
+            raise ValueError(
+                f"The objective has an argument {name!r}, but after the labels and raw scores it "
+                "can only be given sample_weight, qid and extra. Rename it, or give it a default."
+            )
+    if "qid" in wanted and params.task != "ranking":
+        raise ValueError("The objective has an argument qid, which only GBDistRanker can give it.")
+    if "extra" in wanted and not has_extra:
+        raise ValueError(
+            "The objective has an argument extra, but the rows have no such columns. Fit on "
+            "gbdist.Dataset(..., extra=...)."
+        )
 
 
 class CustomObjective(Objective):
@@ -35,14 +55,16 @@ class CustomObjective(Objective):
         if self.task != "regression":
             return self._usual.intercept(targets, weights)
         # The function's link is unknown, so the mean label could be absurd as a raw score.
-        derivatives_at = partial(_call, self._function, targets.labels)
+        derivatives_at = _RowFunction(self._function, targets, weights.group)
         return stationary_scores(derivatives_at, np.zeros(self.n_outputs), targets, weights)
 
     def gradient_source(
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
     ) -> Callable[[], None]:
+        derivatives_at = _RowFunction(self._function, targets, group)
+
         def supply() -> None:
-            gradients, hessians = _call(self._function, targets.labels, trainer.scores())
+            gradients, hessians = derivatives_at(trainer.scores())
             self._watch.add_round(gradients, hessians)
             trainer.supply_derivatives(gradients, hessians)
 
@@ -57,6 +79,49 @@ class CustomObjective(Objective):
             "finite, or a hessian too small to divide by. Return finite gradients and positive "
             "hessians for any raw score."
         )
+
+
+class _RowFunction:
+    """From the local rows' scores to their unweighted derivatives. All ranks use it together.
+
+    A function that takes `qid` is given whole queries, with the rows that other ranks hold.
+    """
+
+    def __init__(self, function: ObjectiveFunction, targets: Targets, group: Group) -> None:
+        self._function, wanted = function, required_arguments(function)
+        self._layout = QueryLayout(targets, group) if "qid" in wanted else None
+        self._weights = targets.weights if "sample_weight" in wanted else None
+        self._labels = self._as_given(targets.labels.T)
+        self._arguments = {}
+        if "sample_weight" in wanted:
+            weights = np.ones(targets.n_rows) if self._weights is None else self._weights
+            self._arguments["sample_weight"] = self._as_given(weights)
+        if "qid" in wanted and targets.queries is not None:
+            self._arguments["qid"] = self._as_given(targets.queries)
+        if "extra" in wanted and (extra := targets.extra) is not None:
+            self._arguments["extra"] = self._as_given(extra[:, 0] if extra.shape[1] == 1 else extra)
+
+    def _as_given(self, values: np.ndarray) -> np.ndarray:
+        if self._layout and values.ndim == 2:
+            values = np.column_stack([self._layout.of_members(column) for column in values.T])
+        else:
+            values = self._layout.of_members(values) if self._layout else values.view()
+        values.flags.writeable = False
+        return values
+
+    def __call__(self, scores: Floats) -> tuple[Floats, Floats]:
+        function, layout = partial(self._function, **self._arguments), self._layout
+        if layout is None:
+            gradients, hessians = _call(function, self._labels, scores)
+        else:
+            of_members = np.array(_call(function, self._labels, layout.of_members(scores[0])[None]))
+            is_local, derivatives = layout.members < layout.n_rows, np.empty((2, *scores.shape))
+            derivatives[:, :, layout.members[is_local]] = of_members[:, :, is_local]
+            gradients, hessians = derivatives
+        if self._weights is None:
+            return gradients, hessians
+        # A function that takes the weights has applied them, and the trainer applies them again.
+        return gradients / self._weights, hessians / self._weights
 
 
 class _DerivativeWatch:
@@ -103,8 +168,6 @@ def _call(function: ObjectiveFunction, labels: Floats, scores: Floats) -> tuple[
     """The (outputs, rows) derivatives that the user's function gives for such scores."""
     if scores.size == 0:
         return scores, scores
-    labels = labels.T
-    labels.flags.writeable = False
     given = scores[0] if len(scores) == 1 else scores.T
     result = function(labels, given)
     if not isinstance(result, tuple | list) or len(result) != 2:

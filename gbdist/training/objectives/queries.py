@@ -1,14 +1,34 @@
 """A rank's queries, completed with the rows that other ranks hold."""
 
+import math
+
 import numpy as np
 
 from gbdist.backends.protocol import Floats, Integers, Queries
 from gbdist.data.targets import Targets
-from gbdist.numerics.arithmetic import log
+from gbdist.numerics.arithmetic import exp, log
 from gbdist.training.group import Group
 
 # Sets the size of LambdaRank's hessians, so that the usual reg_lambda and min_child_weight suit it.
 _GAIN_SCALE = 0.25
+MAX_EXPONENTIAL_LABEL = 960  # No sum of gains overflows.
+
+
+def gains_of(labels: Floats, ndcg_gain: str) -> Floats:
+    """Exponential gains are exact for whole labels."""
+    if ndcg_gain == "linear":
+        return labels
+    fractions, wholes = np.modf(labels)
+    return np.ldexp(exp(fractions * math.log(2)), wholes.astype(np.int32)) - 1
+
+
+def check_relevances(labels: Floats, ndcg_gain: str) -> None:
+    if ndcg_gain == "exponential" and labels.max(initial=0) > MAX_EXPONENTIAL_LABEL:
+        row = int(np.argmax(labels > MAX_EXPONENTIAL_LABEL))
+        raise ValueError(
+            f"ndcg_gain='exponential' needs labels of at most {MAX_EXPONENTIAL_LABEL}, but row "
+            f"{row} of y has {labels[row]:g}. Turn them into grades, or use ndcg_gain='linear'."
+        )
 
 
 class QueryLayout:
@@ -60,17 +80,17 @@ class QueryLayout:
             discounts[depth:] = 0
         return discounts[places]
 
-    def gains(self, labels: Floats, depth: int | None = None) -> Floats:
-        """Each member's label over its query's ideal DCG, or 0 if nothing there is relevant."""
-        labels, queries = self.of_members(labels), self.member_queries()
-        best_first = labels[np.lexsort((-labels, queries))]
+    def gains(self, labels: Floats, ndcg_gain: str, depth: int | None = None) -> Floats:
+        """Each member's gain over its query's ideal DCG, or 0 if nothing there is relevant."""
+        gains, queries = gains_of(self.of_members(labels), ndcg_gain), self.member_queries()
+        best_first = gains[np.lexsort((-gains, queries))]
         # bincount adds in order, so the ranks that share a query get the same bits.
         ideal = np.bincount(queries, best_first * self.member_discounts(depth))
-        return labels / np.where(ideal > 0, ideal, 1.0)[queries]
+        return gains / np.where(ideal > 0, ideal, 1.0)[queries]
 
-    def for_training(self, labels: Floats) -> Queries:
-        gains = _GAIN_SCALE * self.gains(labels)
-        return Queries(self.starts, self.members, gains, self.discounts, self.shared_rows)
+    def for_training(self, labels: Floats, ndcg_gain: str, depth: int) -> Queries:
+        gains = _GAIN_SCALE * self.gains(labels, ndcg_gain)
+        return Queries(self.starts, self.members, gains, self.discounts, self.shared_rows, depth)
 
 
 def _find_shared_rows(queries: Integers, group: Group) -> tuple[Integers, Integers | None]:

@@ -10,6 +10,8 @@ from gbdist.data.targets import Targets
 from gbdist.training.group import Group
 from gbdist.training.objectives.base import Objective
 from gbdist.training.objectives.queries import QueryLayout
+from gbdist.training.parameter_checks import INT32_MAX
+from gbdist.training.params import TrainParams
 from gbdist.training.weights import Weights
 
 
@@ -20,6 +22,9 @@ class LambdaRank(Objective):
     default_metric = "ndcg"
     allows_negative_labels = False
 
+    def __init__(self, params: TrainParams, n_classes: int) -> None:
+        self._gain, self._depth = params.ndcg_gain, params.truncation_level or INT32_MAX
+
     def intercept(self, targets: Targets, weights: Weights) -> Floats:
         return np.zeros(1)  # A constant changes no order.
 
@@ -27,7 +32,8 @@ class LambdaRank(Objective):
         self, trainer: Trainer, targets: Targets, group: Group, backend: Backend
     ) -> Callable[[], None]:
         layout = QueryLayout(targets, group)
-        gradients = backend.lambdarank(trainer, layout.for_training(targets.labels))
+        queries = layout.for_training(targets.labels, self._gain, self._depth)
+        gradients = backend.lambdarank(trainer, queries)
 
         def supply() -> None:
             shared = gradients.shared_scores() if layout.has_divided_queries else np.zeros(0)

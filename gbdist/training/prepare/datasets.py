@@ -26,9 +26,10 @@ from gbdist.training.memory import BinsCheck, check_scores
 from gbdist.training.metrics.base import check_metrics
 from gbdist.training.objectives import make_objective
 from gbdist.training.objectives.base import Objective
+from gbdist.training.objectives.custom import check_arguments
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare import data_checks, labels
-from gbdist.training.prepare.constraints import Constraints, find_constraints
+from gbdist.training.prepare.constraints import Constraints, find_constraints, order_categories
 from gbdist.training.prepare.holdout import hold_out
 from gbdist.training.prepare.labels import CheckedPart
 from gbdist.training.prepare.schema import conform, extend_schema, find_schema
@@ -64,6 +65,7 @@ class _Traits:
     sparse: bool
     has_margins: bool
     n_columns: int  # Of y.
+    extra_columns: int
 
 
 def prepare(
@@ -99,16 +101,18 @@ def prepare(
         shard = hold_out(shard.train, classes if n_targets == 1 else None, params, group)
         traits, caches = traits * 2, caches * 2
     if params.init_model is None:
-        schema = find_schema([part.X for part in shard.train], group)
+        schema = find_schema([part.X for part in shard.train], group, params.missing)
     elif learns_new_levels:
         schema = extend_schema(params.init_model, [part.X for part in shard.train], group)
     else:
         schema = params.init_model.schema
+    schema = order_categories(params, schema, [part.X for part in shard.train], group)
     with shared_errors(group):
         n_classes = 0 if classes is None else len(classes)
         constraints = find_constraints(params, schema, n_classes)
         _check_output_count(len(params.quantile), "quantiles")
         objective = make_objective(params, n_classes, n_targets)
+        check_arguments(params, traits[0].extra_columns > 0)
         check_metrics(params, objective)
         shard = shard.map(lambda part: conform(part, schema))
     if schema.categories:
@@ -222,6 +226,7 @@ def _describe(part: CheckedPart) -> dict[str, Any]:
         "columns": 1 if part.numbers is None else count_columns(part.numbers),
         "weights": part.weights is not None,
         "margins": part.margins is not None,
+        "extra": 0 if part.extra is None else part.extra.shape[1],
         "sparse": issparse(part.X.data),
         "device": isinstance(part.X.data, DeviceMatrix),
         "streamed": isinstance(part.X.data, DeferredColumns),
@@ -229,7 +234,7 @@ def _describe(part: CheckedPart) -> dict[str, Any]:
 
 
 def _combine(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Traits:
-    def ranks(fact: str, value: bool = True) -> list[int]:
+    def ranks(fact: str, value: int = True) -> list[int]:
         return [rank for rank, facts in parts if facts[fact] == value]
 
     n_rows = sum(facts["rows"] for _, facts in parts)
@@ -251,12 +256,18 @@ def _combine(parts: Sequence[tuple[int, dict[str, Any]]]) -> _Traits:
                 f"X is sparse on rank {ranks('sparse')[0]}, but {form} on rank {ranks(fact)[0]}. "
                 "Give every shard the same form."
             )
+    width, *others = sorted({facts["extra"] for _, facts in parts})
+    if others:
+        raise ValueError(
+            f"extra has {width} column(s) on rank {ranks('extra', width)[0]}, but {others[0]} on "
+            f"rank {ranks('extra', others[0])[0]}. Give every shard the same columns."
+        )
     widths = {facts["columns"]: rank for rank, facts in parts}
     if len(widths) > 1:
         found = " and ".join(f"{width} on rank {rank}" for width, rank in widths.items())
         raise ValueError(f"y must have the same number of columns everywhere, but has {found}.")
     weighted, sparse, has_margins = (bool(ranks(f)) for f in ("weights", "sparse", "margins"))
-    return _Traits(n_rows, weighted, sparse, has_margins, min(widths))
+    return _Traits(n_rows, weighted, sparse, has_margins, min(widths), width)
 
 
 def _check_output_count(count: int, what: str) -> None:
@@ -311,13 +322,20 @@ def _join_targets(
     if objective.task == "ranking":
         queries = labels.join(labels.number_queries(parts, group)[0], np.int64)
     with shared_errors(group):
-        weights = margins = None
+        weights = margins = extra = None
         if traits.weighted:
             weights = labels.join([part.weights_or_ones() for part in parts])
         if traits.has_margins:
             width = objective.n_outputs
             blocks = [check_margins(p.margins, width) for p in parts if p.margins is not None]
             margins = np.hstack([np.empty((width, 0)), *blocks])
+    if traits.extra_columns:
+        own = [part.extra for part in parts if part.extra is not None]
+        extra = (
+            labels.join(own)
+            if len(own) == 1
+            else np.vstack([np.empty((0, traits.extra_columns)), *own])
+        )
     runs = _merge_runs(starts[:, 0], lengths[:, 0])
     columns = [part.labels(classes).T for part in parts]
     if traits.n_columns == 1:
@@ -330,7 +348,7 @@ def _join_targets(
         weights, margins, queries = (
             None if each is None else spill.copy(each) for each in (weights, margins, queries)
         )
-    return Targets(y, runs, int(total_rows), weights, margins, queries)
+    return Targets(y, runs, int(total_rows), weights, margins, queries, extra)
 
 
 def _merge_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ from gbdist.numerics.exact_sums import exact_sums_by_code
 from gbdist.training.agreement import pool_levels, shared_errors
 from gbdist.training.group import Group
 from gbdist.training.objectives import check_labels
+from gbdist.training.objectives.queries import check_relevances
 from gbdist.training.params import TrainParams
 
 
@@ -39,6 +40,7 @@ class CheckedPart:
     margins: Floats | None
     qid: CategoricalColumn | None
     position: int | None
+    extra: Floats | None = None
 
     def __len__(self) -> int:
         return self.X.n_rows
@@ -86,9 +88,14 @@ def _check_part(part: Part, params: TrainParams, class_weight: object) -> Checke
             "A ranker needs each row's query. Pass qid, and eval_qid for eval sets, or give each "
             "Dataset its qid."
         )
+    if numbers is not None and params.task == "ranking":
+        counted = numbers if weights is None else np.where(weights > 0, numbers, 0)
+        check_relevances(counted, params.ndcg_gain)
     margins = None if part.margins is None else finite_numbers(part.margins, "base_margin")
     qid = None if part.qid is None else read_identifiers(part.qid, "qid")
-    checked = CheckedPart(part.X, numbers, classes, weights, margins, qid, part.position)
+    checked = CheckedPart(
+        part.X, numbers, classes, weights, margins, qid, part.position, part.extra
+    )
     if weights is not None and not weights.all():
         checked = checked[np.flatnonzero(weights)]
         if numbers is not None:  # Any loss takes a label of 1, and the other rows keep their place.

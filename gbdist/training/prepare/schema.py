@@ -16,7 +16,7 @@ from gbdist.training.group import Group
 from gbdist.training.prepare.labels import CheckedPart
 
 
-def find_schema(tables: Sequence[Table], group: Group) -> Schema:
+def find_schema(tables: Sequence[Table], group: Group, missing: float | None = None) -> Schema:
     """The schema of all ranks' training rows, of which there must be some."""
     local = {(t.n_columns, t.names, tuple(t.categories)): None for t in tables}
     layouts: list[Any] = [
@@ -34,7 +34,18 @@ def find_schema(tables: Sequence[Table], group: Group) -> Schema:
     columns = sorted(owners)
     pieces = [[t.categories[j] for t in tables if j in t.categories] for j in columns]
     categories = dict(zip(columns, pool_levels(group, pieces), strict=True))
-    return Schema(n_columns, None if names is None else tuple(names), categories)
+    names = None if names is None else tuple(names)
+    return _without_missing(Schema(n_columns, names, categories, missing=missing))
+
+
+def _without_missing(schema: Schema) -> Schema:
+    if not (numbers := schema.missing_values):
+        return schema
+    categories = {
+        index: tuple(level for level in levels if level not in numbers)
+        for index, levels in schema.categories.items()
+    }
+    return replace(schema, categories=categories)
 
 
 def extend_schema(model: Model, tables: Sequence[Table], group: Group) -> Schema:
@@ -70,7 +81,7 @@ def extend_schema(model: Model, tables: Sequence[Table], group: Group) -> Schema
                 "categories. Pass the categories as they were in training.",
                 DataWarning,
             )
-    return replace(old, categories=categories)
+    return _without_missing(replace(old, categories=categories))
 
 
 def _kinds(levels: Sequence[Level]) -> set[bool]:

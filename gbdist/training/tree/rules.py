@@ -9,6 +9,7 @@ from gbdist.training.binning.columns import Columns
 from gbdist.training.objectives.base import Objective
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.constraints import Constraints
+from gbdist.training.tree.learning_rate import is_schedule
 
 _CATEGORY_SMOOTHING = 10.0
 
@@ -37,6 +38,7 @@ def tree_rules(
     # No child is empty anyway, so a limit of 1 needs no counting.
     min_samples_leaf = params.min_samples_leaf if params.min_samples_leaf > 1 else 0
     derived = {
+        "learning_rate": 1.0 if is_schedule(params.learning_rate) else params.learning_rate,
         "min_child_weight": params.min_child_weight * objective.child_weight,
         "max_step": params.max_delta_step or objective.max_step,
         "category_smoothing": _CATEGORY_SMOOTHING,
@@ -64,13 +66,16 @@ def draw_tree(
         is_kept = np.zeros(columns.n_features, bool)
         is_kept[features[np.argpartition(keys, kept - 1)[:kept]]] = True
         chosen = chosen[is_kept[columns.features[chosen]]]
+    per_level = _share(params.colsample_bylevel, len(chosen))
     draws = record(
         TREE_DRAWS,
         row_key=key_for(seed, Purpose.ROWS, iteration) if params.subsample < 1 else 0,
         row_threshold=round(params.subsample * 2**32),
         root_key=key_for(seed, Purpose.NODES, tree) if params.colsample_bynode < 1 else 0,
+        level_key=key_for(seed, Purpose.LEVELS, tree) if params.colsample_bylevel < 1 else 0,
         n_columns=len(chosen),
-        columns_per_node=_share(params.colsample_bynode, len(chosen)),
+        columns_per_level=per_level,
+        columns_per_node=_share(params.colsample_bynode, per_level),
     )
     return draws, chosen
 

@@ -48,6 +48,9 @@ void bind_derivatives(nb::class_<Trainer>& t) {
   define(t, "round", [](Trainer& self, Input<i64> peaks, Input<u8> forms) {
     self.gradients.round(self.pool, as<const Peaks>(peaks), records<Widening>(forms));
   });
+  define(t, "read_terms", [](const Trainer& self, Input<i64> rows, Output<i64> terms) {
+    self.read_terms(rows.data(), rows.size(), as<WeightedPair>(terms));
+  });
 }
 
 void bind_tree_loop(nb::class_<Trainer>& t) {
@@ -121,10 +124,14 @@ void bind_training(nb::module_& module) {
   module.def(
       "rank_queries",
       [](ThreadPool& pool, Input<i64> starts, Input<i64> members, Input<double> gains,
-         Input<double> discounts, Input<double> scores, Input<double> foreign_scores,
+         Input<double> discounts, i32 depth, Input<double> scores, Input<double> foreign_scores,
          Output<double> gradients, Output<double> hessians) {
-        const Queries queries = {static_cast<i64>(starts.size()) - 1, starts.data(), members.data(),
-                                 gains.data(), discounts.data()};
+        const Queries queries = {static_cast<i64>(starts.size()) - 1,
+                                 starts.data(),
+                                 members.data(),
+                                 gains.data(),
+                                 discounts.data(),
+                                 depth};
         rank_queries(pool, queries, scores.data(), scores.size(), foreign_scores.data(),
                      gradients.data(), hessians.data());
       },

@@ -35,7 +35,7 @@ void rank_queries(ThreadPool& pool, const Queries& queries, const double* scores
         const i64 row = members[order[place]];
         if (row >= n_rows) continue;
         const Derivatives d = lambdarank_derivatives(ranked_scores.data(), ranked_gains.data(),
-                                                     queries.discounts, size, place);
+                                                     queries.discounts, size, place, queries.depth);
         gradients[row] = d.gradient;
         hessians[row] = d.hessian;
       }

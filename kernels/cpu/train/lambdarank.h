@@ -12,6 +12,7 @@ struct Queries {
   const i64* members;
   const double* gains;
   const double* discounts;
+  i32 depth;
 };
 
 // Writes the derivatives of the local rows.

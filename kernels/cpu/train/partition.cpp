@@ -10,7 +10,6 @@
 #endif
 
 #include "common/bins.h"
-#include "common/random.h"
 #include "cpu/runtime/dispatch.h"
 
 namespace gbdist {
@@ -143,23 +142,20 @@ i64 RowPartitioner::count(i32 node, i32 first_section, i32 end_section) const {
   return total;
 }
 
-void RowPartitioner::reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs) {
-  const bool sampling = draws.row_threshold < 1ull << 32;
-  n_sections_ = sampling ? 2 * n_stripes_ : n_stripes_;
+void RowPartitioner::reset(ThreadPool& pool, const u8* left_out, bool keeps_all) {
+  n_sections_ = left_out && keeps_all ? 2 * n_stripes_ : n_stripes_;
   spans_.resize(larger<std::size_t>(spans_.size(), n_sections_));
   pool.for_each(n_stripes_, [&](i64 stripe, int thread) {
     const u32 begin = smaller(stripe * stripe_rows_, matrix_.n_rows);
     const u32 end = smaller(begin + stripe_rows_, matrix_.n_rows);
     std::iota(&rows_[begin], &rows_[end], begin);
     span(0, stripe) = {begin, end};
-    if (!sampling) return;
-    const auto is_left_out = [&](u32 row) {
-      return !row_is_sampled(draws, global_row(runs, n_runs, row));
-    };
+    if (!left_out) return;
+    const auto is_left_out = [=](u32 row) { return left_out[row]; };
     u32* unsampled = workspaces_[thread].right_rows.reserve(stripe_rows_);
     const u32 middle = begin + divide_rows(&rows_[begin], end - begin, unsampled, is_left_out);
     span(0, stripe).end = middle;
-    span(0, n_stripes_ + stripe) = {middle, end};
+    if (keeps_all) span(0, n_stripes_ + stripe) = {middle, end};
   });
 }
 

@@ -34,8 +34,9 @@ class RowPartitioner {
 
   RowPartitioner(const BinnedMatrix& matrix, i64 most_nodes, int n_threads);
 
-  // Puts all rows in the root.
-  void reset(ThreadPool& pool, const TreeDraws& draws, const Run* runs, i32 n_runs);
+  // Puts the rows in the root. `left_out` is null, or 1 for each row that is not sampled. Those
+  // rows are dropped unless `keeps_all`.
+  void reset(ThreadPool& pool, const u8* left_out, bool keeps_all);
 
   // Divides the rows of nodes that were just opened between their children.
   void divide(ThreadPool& pool, const std::vector<TreeNode>& nodes, const std::vector<i32>& opened);

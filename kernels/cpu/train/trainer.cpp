@@ -1,10 +1,16 @@
 #include "cpu/train/trainer.h"
 
+#include <stdexcept>
+
 #include "common/refit.h"
 #include "cpu/runtime/dispatch.h"
+#include "cpu/train/sampling/row_marks.h"
 
 namespace gbdist {
 namespace {
+
+// The largest `row_threshold` at which a LeafFinder costs less than dividing the rows left out.
+constexpr u64 kMostRowsToFindLeaves = 0.6 * 0x1p32;
 
 i32 lanes_of(const TreeRules& rules) { return rules.min_samples_leaf > 0 ? 4 : 2; }
 
@@ -23,6 +29,8 @@ Trainer::Trainer(ThreadPool& threads, const BinnedMatrix& matrix, const TrainerS
            matrix.n_positions() * lanes_of(setup.rules)),
       step(threads, matrix, partition, tree, setup.ranks),
       setup_(setup),
+      leaf_finder_(matrix),
+      can_find_leaves_(LeafFinder::suits(matrix, most_nodes(setup))),
       stripe_sums_(partition.n_stripes()) {}
 
 // Adds up term(row) over the sampled rows.
@@ -44,21 +52,65 @@ Sums Trainer::sum_rows(Term term) {
   return total;
 }
 
+void Trainer::read_terms(const i64* rows, i64 size, WeightedPair* terms) const {
+  const double* weights = setup_.targets.weights;
+  for (i32 k = 0; k < setup_.loss.n_outputs; ++k) {
+    for (const i64* row = rows; row < rows + size; ++row) {
+      const double weight = weights ? weights[*row] : 1.0;
+      *terms++ = weigh_pair(gradients.pairs(k)[*row], weight, gradients.form(k).wide);
+    }
+  }
+}
+
+// Gives the root the sampled rows and their sums. Returns the rows' terms, or null if those are
+// their pairs as they stand.
+template <typename Term>
+const WeightedPair* Trainer::fill_root(const TreeDraws& draws, bool is_weighted, Term term) {
+  const i64 n_rows = setup_.targets.n_rows;
+  u8* left_out = draws.row_threshold < 1ull << 32 ? left_out_.reserve(n_rows) : nullptr;
+  const auto mark = [&](auto is_sampled) {
+    mark_rows(pool, setup_.runs, setup_.n_runs, n_rows, left_out, is_sampled);
+  };
+  if (left_out && draws.by_gradient) {
+    mark([=](i64 row, i64 at) { return row_is_drawn(draws, at, chance_of(draws, term(row))); });
+  } else if (left_out) {
+    mark([=](i64, i64 at) { return row_is_sampled(draws, at); });
+  }
+  partition.reset(pool, left_out, !finds_leaves_);
+
+  if (!is_weighted && !draws.by_gradient) {
+    local_root = sum_rows(term);
+    return nullptr;
+  }
+  WeightedPair* terms = weighted_.reserve(n_rows);
+  if (draws.by_gradient) {
+    local_root =
+        sum_rows([=](u32 row) { return terms[row] = make_up_for_chance(draws, term(row)); });
+  } else {
+    local_root = sum_rows([=](u32 row) {
+      const auto pair = term(row);
+      return terms[row] = {pair.gradient, pair.hessian};
+    });
+  }
+  return terms;
+}
+
 void Trainer::start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns) {
   output_ = output;
-  partition.reset(pool, draws, setup_.runs, setup_.n_runs);
+  const bool refits = setup_.loss.kind == kQuantile || setup_.loss.kind == kHuber;
+  finds_leaves_ = can_find_leaves_ && draws.row_threshold <= kMostRowsToFindLeaves &&
+                  !(refits && draws.by_gradient);
   const GradientPair* pairs = gradients.pairs(output);
   const double* weights = setup_.targets.weights;
   const Widening& form = gradients.form(output);
-  WeightedPair* weighted =
-      form.wide || weights ? weighted_.reserve(setup_.targets.n_rows) : nullptr;
+  const WeightedPair* weighted;
   if (form.wide) {
-    local_root = sum_rows([=](u32 row) { return weighted[row] = round_wide_pair(pairs[row]); });
+    weighted = fill_root(draws, true, [=](i64 row) { return round_wide_pair(pairs[row]); });
   } else if (weights) {
-    local_root = sum_rows(
-        [=](u32 row) { return weighted[row] = weigh_narrow_pair(pairs[row], weights[row]); });
+    weighted = fill_root(draws, true,
+                         [=](i64 row) { return weigh_narrow_pair(pairs[row], weights[row]); });
   } else {
-    local_root = sum_rows([=](u32 row) { return pairs[row]; });
+    weighted = fill_root(draws, false, [=](i64 row) { return pairs[row]; });
   }
   tree.start(gradients.peaks(output), form, draws);
   if (!setup_.ranks.distributed) tree.set_root(local_root);
@@ -83,13 +135,17 @@ void Trainer::apply_own_splits() {
 void Trainer::partition_rows() {
   while (tree.tasks.empty()) {
     const std::vector<i32>& opened = tree.open_nodes();
-    if (opened.empty()) return;
+    if (opened.empty()) {
+      if (finds_leaves_) leaf_finder_.find(pool, tree.nodes);
+      return;
+    }
     partition.divide(pool, tree.nodes, opened);
     tree.plan_tasks(setup_.ranks.distributed ? nullptr : &partition);
   }
 }
 
 void Trainer::count_rows(i64* counts) const {
+  if (finds_leaves_) return leaf_finder_.count_rows(pool, counts);
   for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
     counts[node] = tree.nodes[node].left < 0 ? partition.all_rows(tree.grown_index(node)) : 0;
   }
@@ -97,6 +153,11 @@ void Trainer::count_rows(i64* counts) const {
 
 void Trainer::add_leaf_values(const double* values) {
   double* scores = setup_.targets.scores + output_ * setup_.targets.n_rows;
+  if (finds_leaves_) {
+    std::vector<double> own;
+    for (const TreeNode& node : tree.nodes) own.push_back(node.value);
+    return leaf_finder_.add_values(pool, values ? values : own.data(), scores);
+  }
   pool.for_each(partition.n_stripes(), [&](i64 stripe, int) {
     for (std::size_t node = 0; node < tree.nodes.size(); ++node) {
       if (tree.nodes[node].left >= 0) continue;
@@ -107,16 +168,20 @@ void Trainer::add_leaf_values(const double* values) {
   });
 }
 
-// Calls visit(leaf, residual, weight) on every sampled row; one thread takes all of a leaf's.
+// Calls visit(leaf, residual, weight) on every sampled row, or on all if they were drawn by
+// gradient. One thread takes all of a leaf's.
 template <typename Visit>
 void Trainer::for_residuals(Visit visit) const {
+  if (finds_leaves_ && tree.draws.by_gradient) {
+    throw std::logic_error("start_tree did not expect this loss to refit its leaves.");
+  }
   const Targets& targets = setup_.targets;
   const double* scores = targets.scores + output_ * targets.n_rows;
   const double* labels = targets.labels + setup_.loss.own_labels * output_ * targets.n_rows;
   pool.for_each(tree.nodes.size(), [&](i64 node, int) {
     for (i32 stripe = 0; stripe < partition.n_stripes() && tree.nodes[node].left < 0; ++stripe) {
       vectorised([&] {
-        partition.for_rows(tree.grown_index(node), stripe, true, [&](u32 row) {
+        partition.for_rows(tree.grown_index(node), stripe, !tree.draws.by_gradient, [&](u32 row) {
           visit(node, labels[row] - scores[row], targets.weights ? targets.weights[row] : 1);
         });
       });

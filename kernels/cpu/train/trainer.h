@@ -5,6 +5,7 @@
 
 #include "cpu/train/gradients.h"
 #include "cpu/train/histogram/step.h"
+#include "cpu/train/sampling/leaf_finder.h"
 
 namespace gbdist {
 
@@ -26,6 +27,9 @@ struct TrainerSetup {
 class Trainer {
  public:
   Trainer(ThreadPool& pool, const BinnedMatrix& matrix, const TrainerSetup& setup);
+
+  // What these rows add to a sum if they are sampled evenly, as [output][row].
+  void read_terms(const i64* rows, i64 size, WeightedPair* terms) const;
 
   void start_tree(i32 output, const TreeDraws& draws, const i32* columns, i32 n_columns);
 
@@ -50,6 +54,8 @@ class Trainer {
  private:
   template <typename Term>
   Sums sum_rows(Term term);
+  template <typename Term>
+  const WeightedPair* fill_root(const TreeDraws& draws, bool is_weighted, Term term);
   void partition_rows();
   template <typename Visit>
   void for_residuals(Visit visit) const;
@@ -57,6 +63,10 @@ class Trainer {
   TrainerSetup setup_;
   i32 output_ = 0;
   Buffer<WeightedPair> weighted_;
+  Buffer<u8> left_out_;
+  LeafFinder leaf_finder_;
+  bool can_find_leaves_;
+  bool finds_leaves_ = false;  // If so, the partition has only this tree's sampled rows.
   std::vector<Sums> stripe_sums_;
   std::vector<Split> own_splits_;
 };

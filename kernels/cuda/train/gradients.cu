@@ -105,3 +105,15 @@ extern "C" __global__ void round_derivatives(LossInputs inputs, const Peaks* pea
     }
   }
 }
+
+// What some rows add to a sum if they are sampled evenly, as (outputs, size). `forms` is as above.
+extern "C" __global__ void read_terms(LossInputs inputs, const int2* pairs, const Widening* forms,
+                                      const i64* rows, i64 size, longlong2* terms) {
+  for (i64 i = grid_thread(); i < size * inputs.loss.n_outputs; i += grid_threads()) {
+    const i64 output = i / size, row = rows[i % size];
+    const int2 pair = pairs[output * inputs.n_rows + row];
+    const WeightedPair term =
+        weigh_pair({pair.x, pair.y}, inputs.weight(row), forms && forms[output].wide);
+    terms[i] = make_longlong2(term.gradient, term.hessian);
+  }
+}

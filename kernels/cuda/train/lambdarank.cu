@@ -18,6 +18,7 @@ struct Ranking {
   i32* places;
   i64 n_queries;
   i64 n_rows;
+  i64 depth;
 
   GBDIST_INLINE i64 query_of(i64 member) const {
     return last_at_most(member, n_queries, [&](i64 query) { return starts[query]; });
@@ -59,7 +60,7 @@ extern "C" __global__ void rank_queries(Ranking ranking) {
     const i64 query = ranking.query_of(member), start = ranking.starts[query];
     const Derivatives d = lambdarank_derivatives(
         ranking.ranked_scores + start, ranking.ranked_gains + start, ranking.discounts,
-        ranking.starts[query + 1] - start, ranking.places[member]);
+        ranking.starts[query + 1] - start, ranking.places[member], ranking.depth);
     ranking.gradients[row] = d.gradient;
     ranking.hessians[row] = d.hessian;
   }

@@ -51,13 +51,18 @@ GBDIST_INLINE void scatter(const ThreadRows& chunk, i64 size, i32* begin, i32* e
   }
 }
 
+// What a row adds to the root; nothing if it is left out.
 GBDIST_INLINE Sums weighted_sums(const Tree& tree, i64 row) {
+  if (!tree.is_sampled(row)) return {};
   const int2 pair = __ldg(tree.pairs + row);
   if (!tree.weighted_pairs) return {pair.x, pair.y, tree.lanes == 3};
-  const WeightedPair term =
-      tree.form.wide
-          ? round_wide_pair({pair.x, pair.y})
-          : weigh_narrow_pair({pair.x, pair.y}, tree.weights ? __ldg(tree.weights + row) : 1.0);
+  const double weight = tree.weights && !tree.form.wide ? __ldg(tree.weights + row) : 1.0;
+  WeightedPair term = weigh_pair({pair.x, pair.y}, weight, tree.form.wide);
+  if (tree.draws.by_gradient) {
+    const i64 position = global_row(tree.runs, tree.n_runs, row);
+    if (!row_is_drawn(tree.draws, position, chance_of(tree.draws, term))) return {};
+    term = make_up_for_chance(tree.draws, term);
+  }
   tree.weighted_pairs[row] = make_longlong2(term.gradient, term.hessian);
   return {term.gradient, term.hessian, tree.lanes == 3};
 }
@@ -75,10 +80,9 @@ extern "C" __global__ void __launch_bounds__(kBlock) sample_rows(TreeStorage sto
     for (i32 item = 0; item < kRowsPerThread; ++item) {
       const i64 row = first + position_in_chunk(item);
       chunk.rows[item] = row < n_rows ? row : -1;
-      if (row < n_rows && tree.is_sampled(row)) {
-        chunk.front |= 1u << item;
-        sums = sums + weighted_sums(tree, row);
-      }
+      const Sums own = row < n_rows ? weighted_sums(tree, row) : Sums{};
+      chunk.front |= u32{own.hessian != 0} << item;
+      sums = sums + own;
     }
     const i64 size = smaller<i64>(n_rows - first, kChunkRows);
     scatter(chunk, size, tree.order, tree.order + n_rows, tree.task_rows);

@@ -150,8 +150,10 @@ struct Tree : TreeStorage, TreeInputs {
 
   GBDIST_INLINE i32* rows_at(i32 depth) const { return order + (depth & 1) * rows.n_rows; }
 
+  // Every row passes if they are drawn by gradient, which `sample_rows` alone does.
   GBDIST_INLINE bool is_sampled(i64 row) const {
-    return draws.row_threshold >> 32 || row_is_sampled(draws, global_row(runs, n_runs, row));
+    return draws.row_threshold >> 32 || draws.by_gradient ||
+           row_is_sampled(draws, global_row(runs, n_runs, row));
   }
 
   GBDIST_INLINE i64* built_for(i32 task, i32 side) const {

@@ -173,6 +173,7 @@ def draws_for(setup, index, subsample=1.0, bytree=1.0, bynode=1.0):
         row_threshold=int(subsample * 2**32),
         root_key=index + 2,
         n_columns=len(columns),
+        columns_per_level=len(columns),
         columns_per_node=int(bynode * len(columns)),
     )
     return draws, columns

@@ -89,6 +89,7 @@ def test_lambdarank_with_ties_long_queries_and_rows_of_other_ranks():
         gains=random.integers(4, size=540) / 7,
         discounts=1 / np.log2(np.arange(332) + 2),
         shared_rows=np.array([499, 3, 77]),
+        depth=32,
     )
     setup = with_loss(LossKind.SUPPLIED)
     setup = replace(setup, scores=setup.scores.round())

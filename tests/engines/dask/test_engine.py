@@ -162,6 +162,15 @@ def test_queries_across_partitions_of_unknown_size_and_chunked_columns(client):
     assert model.evals_result_ == expected.evals_result_
 
 
+def test_an_objective_gets_the_extra_columns_of_its_rows(client):
+    X, y = data(600)
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=y, shift=X[:, 0] ** 2)
+    model = regressor(objective=lambda y, raw, extra: (raw - y - extra, 1.0), missing=0)
+    expected = fingerprint(model.fit(gbdist.Dataset(frame, "y", extra="shift")))
+    lazy = gbdist.Dataset(dd.from_pandas(frame, npartitions=3), "y", extra="shift")
+    assert fingerprint(model.fit(lazy)) == expected
+
+
 def test_large_and_sparse_partitions(client):
     X, y = data(60_000)
     X[X < 0] = 0

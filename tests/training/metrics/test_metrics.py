@@ -119,7 +119,7 @@ def test_a_metric_that_cannot_be_computed_is_an_error(kind, metric, labels, mess
         ("squared_error", ("ndcg",), "got 'ndcg'"),
         ("multiclass", ("rmse",), "'log_loss'.*; got 'rmse'"),
         ("quantile", ("mae",), "one of 'pinball'"),
-        ("lambdarank", ("ndcg@0",), "'ndcg@k'; got 'ndcg@0'"),
+        ("lambdarank", ("ndcg@0",), "'map@k'; got 'ndcg@0'"),
         ("lambdarank", ("ndcg@k",), "got 'ndcg@k'"),
         ("binary", ("auc", "auc"), "a name of its own"),
     ],

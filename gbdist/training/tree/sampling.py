@@ -1,0 +1,66 @@
+"""Sets the chances with which each tree draws rows by gradient: see kernels/common/random.h.
+
+The rates come from a fixed sample of all ranks' rows, the *probes*. They decide how many rows are
+drawn, and how evenly. The sums are unbiased at any rates.
+"""
+
+import math
+
+import numpy as np
+
+from gbdist.backends.protocol import Integers, Trainer
+from gbdist.data.targets import Targets
+from gbdist.numerics.draws import Purpose, key_for
+from gbdist.training.binning.summary import sample_rows
+from gbdist.training.group import Group
+from gbdist.training.params import TrainParams
+
+_PROBES = 4096
+# How much the hessians count beside the gradients. It keeps a well-fitted row from being so
+# unlikely that it would outweigh a leaf when drawn.
+_HESSIAN_SHARE = 0.25
+# The bits that the probes' least hessian keeps. Low bits of 0 make the CPU's histograms quicker.
+_HESSIAN_BITS = 10
+_SPARE_SUM = 2.0**61  # What the rows that are scaled up may add to a sum, at most.
+
+
+class GradientSampler:
+    """All ranks make it and call it together."""
+
+    def __init__(self, params: TrainParams, targets: Targets, group: Group) -> None:
+        self._seed, self._share, self._group = params.random_state, params.subsample, group
+        self._least_rate = targets.total_rows / _SPARE_SUM
+        self.probe_rows = sample_rows(targets, _PROBES, params.random_state)
+        self._rates: list[tuple[float, float, float]] = []  # Of each output.
+
+    @staticmethod
+    def is_wanted(params: TrainParams) -> bool:
+        return (
+            params.sampling_method == "gradient_based" and round(params.subsample * 2**32) < 2**32
+        )
+
+    def start_round(self, trainer: Trainer) -> None:
+        """Call it once the trainer has rounded its derivatives."""
+        local = trainer.probe_terms().transpose(1, 0, 2)
+        terms = self._group.concatenate(local).reshape(-1, *local.shape[1:])
+        self._rates = [self._find_rates(*own) for own in terms.transpose(1, 2, 0)]
+
+    def complete(self, draws: np.ndarray, iteration: int, output: int) -> None:
+        """Make a TREE_DRAWS record draw by gradient."""
+        tree = iteration * len(self._rates) + output
+        draws["row_key"] = key_for(self._seed, Purpose.ROWS_BY_GRADIENT, tree)
+        draws["gradient_rate"], draws["hessian_rate"], draws["hessian_unit"] = self._rates[output]
+        draws["by_gradient"] = 1
+
+    def _find_rates(self, gradients: Integers, hessians: Integers) -> tuple[float, float, float]:
+        """Nothing here depends on the probes' order, which is that of the ranks."""
+        sizes = np.abs(gradients)
+        per_gradient = 1 / max(int(sizes.sum()), 1)
+        per_hessian = _HESSIAN_SHARE / max(int(hessians.sum()), 1)
+        importances = sizes * per_gradient + hessians * per_hessian
+        # If all but the k least important are certain, those k must make up the rest of the share.
+        certain = np.arange(len(sizes))[::-1]
+        scale = np.max((self._share * len(sizes) - certain) / np.sort(importances).cumsum())
+        rates = [max(float(scale) * each, self._least_rate) for each in (per_gradient, per_hessian)]
+        least = np.min(hessians / np.minimum(sizes * rates[0] + hessians * rates[1], 1))
+        return rates[0], rates[1], math.ldexp(1, max(math.frexp(least)[1] - _HESSIAN_BITS, 0))
