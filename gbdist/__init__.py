@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
     from gbdist.estimators.cross_validation import CVResult, cv
     from gbdist.gpu import GpuError, GpuTimeoutError
+    from gbdist.importers import from_lightgbm, from_xgboost
     from gbdist.model import Model, NewerFormatError
     from gbdist.training.progress import RoundState
 
@@ -33,6 +34,8 @@ __all__ = [
     "NewerFormatError",
     "RoundState",
     "cv",
+    "from_lightgbm",
+    "from_xgboost",
     "load_model",
 ]
 
@@ -52,6 +55,8 @@ _MODULE_OF = {
     "NewerFormatError": "gbdist.model",
     "RoundState": "gbdist.training.progress",
     "cv": "gbdist.estimators.cross_validation",
+    "from_lightgbm": "gbdist.importers",
+    "from_xgboost": "gbdist.importers",
     "load_model": "gbdist.estimators",
 }
 _SUBPACKAGES = ("distributed", "export", "plot")

@@ -1,0 +1,1 @@
+"""Tests of from_xgboost and from_lightgbm."""
