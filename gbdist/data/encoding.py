@@ -20,8 +20,11 @@ from gbdist.data.schema import Schema, abridge
 from gbdist.data.table import MAX_ROWS, Table, read_table
 
 
-def to_matrix(X: Any, schema: Schema, owner: str) -> Matrix:
-    """X encoded for prediction. `owner` is the estimator's name, for messages."""
+def to_matrix(X: Any, schema: Schema, owner: str, splits: np.ndarray | None = None) -> Matrix:
+    """X encoded for prediction. `owner` is the estimator's name, for messages.
+
+    If `splits` gives the feature of each node, the other columns of the result may be left empty.
+    """
     if (
         type(X) is np.ndarray
         and X.shape[1:] == (schema.n_features,)
@@ -35,6 +38,8 @@ def to_matrix(X: Any, schema: Schema, owner: str) -> Matrix:
     table = read_table(X, schema.categories, partial(check_columns, schema, owner))
     warn_of_names(table.names, schema, owner)
     check_unseen(table.categories, schema)
+    if splits is not None and _has_missing_cells(table, schema):
+        table = _filled_with_nan(table, np.union1d(splits[splits >= 0], list(schema.categories)))
     return encode([table], schema)
 
 
@@ -80,11 +85,15 @@ def _describe_names(found: tuple[str, ...], expected: tuple[str, ...]) -> str:
 def encode(tables: Sequence[Table], schema: Schema, *, sparse: bool = False) -> Matrix:
     """The tables' rows in order, with the schema's codes for categories.
 
-    The result is sparse if `sparse` is true or any table is, unless 0 means missing. A single
-    matrix with no categories or missing values is returned as it is; anything else is copied.
+    The result is sparse if `sparse` is true or any table is, unless unstored cells are missing. A
+    single matrix with no categories or missing values is returned as it is, and the rest copied.
     """
     if any(isinstance(table.data, DeviceMatrix) for table in tables):
         return _encode_on_device(tables, schema)
+    if schema.unstored_is_missing:
+        tables = [_filled_with_nan(t) if _has_missing_cells(t, schema) else t for t in tables]
+        if sparse:  # Then every rank is dense, whatever its own rows are.
+            tables, sparse = [_as_dense(table) for table in tables], False
     if schema.missing is not None:
         tables = [_with_nan(table, schema) for table in tables]
         sparse = sparse and schema.missing != 0
@@ -94,6 +103,37 @@ def encode(tables: Sequence[Table], schema: Schema, *, sparse: bool = False) -> 
     if not blocks:
         return csr_array((0, schema.n_features), dtype=np.float32)
     return blocks[0] if len(blocks) == 1 else csr_array(vstack(blocks, format="csr"))
+
+
+def _has_missing_cells(table: Table, schema: Schema) -> bool:
+    return schema.unstored_is_missing and isinstance(table.data, csr_array) and not table.fills_zero
+
+
+def _filled_with_nan(table: Table, needed: np.ndarray | None = None) -> Table:
+    """A sparse table with NaN in its unstored cells. If few columns are `needed`, only in those."""
+    data = table.data
+    assert isinstance(data, csr_array)
+    is_narrow = needed is not None and 4 * len(needed) < table.n_columns
+    columns = np.asarray(needed, np.int64) if is_narrow else np.arange(table.n_columns)
+    size = table.n_rows * len(columns) * (data.dtype.itemsize + 8 * is_narrow)
+    if size > CHECKED_BYTES:
+        what = "To a model from XGBoost the unstored cells of a sparse X are missing, and they"
+        require_memory(size, what, "Predict in batches of rows, or train on more machines.")
+    cells = (data[:, columns] if is_narrow else data).tocoo()
+    values = np.full((table.n_rows, len(columns)), np.nan, data.dtype)
+    values[cells.row, cells.col] = cells.data
+    categories = {}
+    for index, column in table.categories.items():
+        is_missing = np.isnan(values[:, np.searchsorted(columns, index)])
+        categories[index] = replace(column, codes=np.where(is_missing, -1, column.codes))
+    if is_narrow:
+        starts = np.arange(table.n_rows + 1) * len(columns)
+        values = csr_array((values.ravel(), np.tile(columns, table.n_rows), starts), data.shape)
+    return replace(table, data=values, categories=categories, fills_zero=True)
+
+
+def _as_dense(table: Table) -> Table:
+    return replace(table, data=table.data.toarray()) if isinstance(table.data, csr_array) else table
 
 
 def find_missing(values: np.ndarray, schema: Schema) -> np.ndarray:

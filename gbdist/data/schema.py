@@ -22,6 +22,8 @@ class Schema:
     # The rows that the levels were collected from, if known. It tells whether to expect new levels.
     n_rows: int | None = field(default=None, compare=False)
     missing: float | None = None  # A number that means missing, besides NaN.
+    # Whether a sparse matrix's unstored cells are missing and not 0, as in a model from XGBoost.
+    unstored_is_missing: bool = False
 
     @cached_property
     def missing_values(self) -> tuple[float, ...]:

@@ -42,6 +42,8 @@ class Table:
     # The numeric columns by index, or a matrix of all columns, whose categorical ones are ignored.
     data: Matrix | dict[int, np.ndarray] | DeferredColumns
     categories: dict[int, CategoricalColumn] = field(default_factory=dict)
+    # Whether sparse data says that its unstored cells are 0, as a frame's fill value does.
+    fills_zero: bool = False
 
     def __getitem__(self, rows: Rows) -> "Table":
         data: Matrix | dict[int, np.ndarray] | DeferredColumns
@@ -57,7 +59,7 @@ class Table:
             categories[index] = some = column[rows]
             if isinstance(data, DeferredColumns) and not isinstance(rows, slice):
                 categories[index] = replace(some, codes=data.source.spill.copy(some.codes))
-        return Table(n_rows, self.n_columns, self.names, data, categories)
+        return replace(self, n_rows=n_rows, data=data, categories=categories)
 
     def with_categories(self, chosen: Collection[int]) -> "Table":
         """The same values, with just these columns as the categorical ones."""
@@ -72,7 +74,7 @@ class Table:
         if isinstance(numbers, np.ndarray) and self.categories:  # Their columns may hold anything.
             numbers = dict(enumerate(numbers.T))
         if not isinstance(numbers, dict):
-            return _read_matrix(numbers, self.names, chosen)
+            return replace(_read_matrix(numbers, self.names, chosen), fills_zero=self.fills_zero)
         columns: dict[int, Column] = {**numbers, **self.categories}
         in_order = (columns[index] for index in range(self.n_columns))
         return _read_columns(in_order, (self.n_rows, self.n_columns), self.names, chosen)
@@ -141,7 +143,8 @@ def read_table(
     if frame is not None:
         if (X := frame.as_matrix()) is None:
             return _read_columns(frame.columns(len(categorical) > 0), shape, names, categorical)
-    elif not issparse(X) and X.dtype.kind not in "biufmM":
+        return replace(_read_matrix(X, names, categorical), fills_zero=True)
+    if not issparse(X) and X.dtype.kind not in "biufmM":
         columns = (read_column(column, column_label(None, j)) for j, column in enumerate(X.T))
         return _read_columns(columns, shape, None, categorical)
     return _read_matrix(X, names, categorical)

@@ -417,7 +417,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             matrix = X.matrix
         else:
             with _PREDICTION_ADVICE:
-                matrix = to_matrix(X, self.model_.schema, type(self).__name__)
+                splits = self.model_.forest.nodes["feature"]
+            matrix = to_matrix(X, self.model_.schema, type(self).__name__, splits)
         if (needed := matrix.shape[0] * row_bytes) > CHECKED_BYTES:
             what = f"The results for {matrix.shape[0]:,} rows, at {row_bytes:,} bytes each,"
             require_memory(needed, what, _PREDICTION_ADVICE.remedy)

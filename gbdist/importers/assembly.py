@@ -91,7 +91,7 @@ def fitted_estimator(
     estimator = _BY_TASK[loss.task](**{**translation.ours, **params})
     if "objective" in params:
         _require_same_link(params["objective"], loss, source.objective)
-    missing = check_values(TrainParams, {"missing": params.get("missing")}).get("missing")
+    missing = check_values(TrainParams, {"missing": params.get("missing")})["missing"]
 
     with reporting_damage(name, origin.library):
         missing = missing if "missing" in params else translation.ours.get("missing")

@@ -45,7 +45,8 @@ class XGBoostModel:
         self._base = as_list(parsed(sizes["base_score"]))
 
         n_features = int(sizes["num_feature"])
-        self.schema = Schema(n_features, read_names(learner.get("feature_names", ()), n_features))
+        names = read_names(learner.get("feature_names", ()), n_features)
+        self.schema = Schema(n_features, names, unstored_is_missing=True)
         require(len(self._types) in (0, n_features), "it needs a type for every feature")
         self.n_outputs = max(int(sizes["num_class"]), int(sizes.get("num_target", 1)))
         require(0 < self.n_outputs <= MAX_OUTPUTS, f"it needs 1 to {MAX_OUTPUTS} outputs")

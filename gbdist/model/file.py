@@ -53,6 +53,8 @@ def to_bytes(model: Model) -> bytes:
         metadata["n_rows"] = model.schema.n_rows
     if model.schema.missing is not None:
         metadata["missing"] = model.schema.missing
+    if model.schema.unstored_is_missing:
+        metadata["unstored_is_missing"] = True
     sections = forest_sections(model.forest)
     if model.baseline is not None:
         sections["baseline"] = np.asarray(model.baseline, "<f8").tobytes()
@@ -78,10 +80,10 @@ def model_version(model: Model) -> int:
 
     A reader of version 1 would skip the statistic cuts, and silently resume to another model.
     One of version 2 would refuse the newer tasks as invalid, or score and export them wrongly,
-    and would take a `missing` number for an ordinary value.
+    and would take a `missing` number, or a missing cell of a sparse matrix, for an ordinary value.
     """
     predicts_shares = (model.task, model.link) == ("regression", "sigmoid")
-    has_marker = model.schema.missing is not None
+    has_marker = model.schema.missing is not None or model.schema.unstored_is_missing
     if model.task == "survival" or model.n_targets > 1 or predicts_shares or has_marker:
         return 3
     return 2 if len(model.forest.statistic_cuts) else 1
@@ -191,7 +193,8 @@ def _read_schema(metadata: dict[str, Any]) -> Schema:
     missing = metadata.get("missing")
     is_number = isinstance(missing, float) and missing == missing
     require(missing is None or is_number, "its missing value must be a number")
-    return Schema(n_features, None if names is None else tuple(names), categories, n_rows, missing)
+    names, unstored = None if names is None else tuple(names), metadata.get("unstored_is_missing")
+    return Schema(n_features, names, categories, n_rows, missing, unstored is True)
 
 
 def _check_outputs(task: str, link: str, classes: np.ndarray | None, n_outputs: int) -> None:

@@ -66,8 +66,8 @@ class Model:
         """The SHA-256, in hexadecimal, of what determines predictions.
 
         That is the splits and leaf values up to the best round, the base score, the link, the
-        number of features, their categories, the classes, and any baseline hazard or `missing`
-        number. Feature names, parameters, history and the nodes' gains, covers and counts are left
+        number of features, their categories, the classes, what counts as missing, and any baseline
+        hazard. Feature names, parameters, history and the nodes' gains, covers and counts are left
         out.
         """
         forest = self.best_forest
@@ -79,6 +79,8 @@ class Model:
         digest = hashlib.sha256(plain.dumps([self.link, sizes, categories, classes]))
         if self.schema.missing is not None:
             digest.update(plain.dumps(self.schema.missing))
+        if self.schema.unstored_is_missing:
+            digest.update(b"unstored cells are missing")
         for array in _deciding_arrays(forest):
             digest.update(array.tobytes())
         if self.baseline is not None:

@@ -47,7 +47,7 @@ CASES = {
     "targets": ("Regressor", SEVERAL, {}),
     "binary": ("Classifier", Y["two"], {}),
     "weighted": ("Classifier", Y["two"], {"scale_pos_weight": 3}),
-    "nearly certain": ("Classifier", Y["two"], {"base_score": 0.99999, "max_delta_step": 4}),
+    "nearly certain": ("Classifier", Y["two"], {"base_score": 0.99999, "min_child_weight": 0}),
     "labels": ("Classifier", (SEVERAL > 1).astype(int), {}),
     "classes": ("Classifier", Y["three"], {}),
     "softmax": ("Classifier", Y["three"], {"objective": "multi:softmax"}),
@@ -181,6 +181,23 @@ def test_an_unstored_cell_is_missing_and_a_stored_zero_is_not(tmp_path):
     on_dense = from_xgboost(theirs, warm_start=True, n_estimators=6).fit(dense, Y["value"])
     ours.set_params(warm_start=True, n_estimators=6, n_workers=2).fit(sparse, Y["value"])
     assert np.array_equal(ours.predict(sparse), on_dense.predict(dense))
+
+
+def test_wide_sparse_rows_are_not_made_dense():
+    sparse = csr_array(np.nan_to_num(X))
+    wide = csr_array((sparse.data, sparse.indices * 1000, sparse.indptr), (len(X), 2001))
+    theirs = xgb(max_bin=16).fit(wide, Y["value"])
+    ours = from_xgboost(theirs)
+    assert_predicts_alike(ours, theirs, wide)
+    assert_close(ours.shap_values(wide).sum(axis=1), theirs.predict(wide))
+    assert ours._read(wide, 0).nnz <= 3 * len(X)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse arrays from pandas")
+def test_the_cells_of_a_sparse_frame_are_its_fill_value():
+    theirs = xgb().fit(X, Y["value"])
+    frame = pd.DataFrame(np.nan_to_num(X)).astype(pd.SparseDtype(float, 0))
+    assert_predicts_alike(from_xgboost(theirs), theirs, frame)
 
 
 def test_unstored_cells_of_a_categorical_column_are_missing():
