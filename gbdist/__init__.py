@@ -8,7 +8,13 @@ from gbdist._warnings import DataWarning, GBDistRuntimeWarning, GBDistUserWarnin
 if TYPE_CHECKING:
     from gbdist.data.sources.dataset import Dataset
     from gbdist.distributed import DistributedError, DistributedTimeoutError
-    from gbdist.estimators import GBDistClassifier, GBDistRanker, GBDistRegressor, load_model
+    from gbdist.estimators import (
+        GBDistClassifier,
+        GBDistRanker,
+        GBDistRegressor,
+        GBDistSurvival,
+        load_model,
+    )
     from gbdist.estimators.cross_validation import CVResult, cv
     from gbdist.gpu import GpuError, GpuTimeoutError
     from gbdist.importers import from_lightgbm, from_xgboost
@@ -26,6 +32,7 @@ __all__ = [
     "GBDistRanker",
     "GBDistRegressor",
     "GBDistRuntimeWarning",
+    "GBDistSurvival",
     "GBDistUserWarning",
     "GBDistWarning",
     "GpuError",
@@ -49,6 +56,7 @@ _MODULE_OF = {
     "GBDistClassifier": "gbdist.estimators",
     "GBDistRanker": "gbdist.estimators",
     "GBDistRegressor": "gbdist.estimators",
+    "GBDistSurvival": "gbdist.estimators",
     "GpuError": "gbdist.gpu",
     "GpuTimeoutError": "gbdist.gpu",
     "Model": "gbdist.model",

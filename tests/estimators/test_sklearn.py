@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
 
-from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor
+from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor, GBDistSurvival
 from tests.estimators.problems import assert_same, classification, fingerprint, ranking, regression
 
 
@@ -29,6 +29,16 @@ class OneQueryRanker(GBDistRanker):
 
     def score(self, X, y):
         return super().score(X, y, qid=np.zeros(len(X), int))
+
+
+class UncensoredSurvival(GBDistSurvival):
+    """The checks know nothing of bounds."""
+
+    def fit(self, X, y):
+        return super().fit(X, np.exp(np.column_stack([y, y])))
+
+    def score(self, X, y):
+        return super().score(X, np.exp(np.column_stack([y, y])))
 
 
 @pytest.mark.filterwarnings("ignore:.*learnt nothing")
@@ -49,12 +59,13 @@ def test_check_estimator(estimator, peer, monkeypatch):
     estimator_checks.check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
 
 
-def test_the_ranker_passes_the_api_checks():
-    results = estimator_checks.check_estimator(OneQueryRanker(min_child_weight=0), legacy=False)
+@pytest.mark.parametrize("kind", [OneQueryRanker, UncensoredSurvival])
+def test_the_other_estimators_pass_the_api_checks(kind):
+    results = estimator_checks.check_estimator(kind(min_child_weight=0), legacy=False)
     assert results and all(result["status"] == "passed" for result in results)
 
 
-@pytest.mark.parametrize("kind", [GBDistRegressor, GBDistClassifier, GBDistRanker])
+@pytest.mark.parametrize("kind", [GBDistRegressor, GBDistClassifier, GBDistRanker, GBDistSurvival])
 def test_every_parameter_is_documented(kind):
     assert [name for name in kind().get_params() if f"\n{name} : " not in kind.__doc__] == []
     assert list(inspect.signature(kind).parameters) == list(vars(kind()))
