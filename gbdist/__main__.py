@@ -1,11 +1,13 @@
-"""The command line: ``python -m gbdist doctor``."""
+"""The command line: ``python -m gbdist doctor`` and ``python -m gbdist inspect``."""
 
 import argparse
 import contextlib
+import signal
 import sys
 
 from gbdist import doctor
 from gbdist.doctor.report import STAGE_TIMEOUT
+from gbdist.model.report import describe
 
 
 def main() -> int:
@@ -24,8 +26,27 @@ def main() -> int:
         default=STAGE_TIMEOUT,
         help="seconds after which a stage of a GPU check counts as stalled (default: %(default)g)",
     )
+    summary = "print a model's task, columns, parameters, history and writing version"
+    inspect = commands.add_parser("inspect", help=summary, description=summary)
+    inspect.add_argument("model", help="a file that save_model wrote")
+    inspect.add_argument("--history", action="store_true", help="print every round's metrics")
+    inspect.add_argument("--trees", action="store_true", help="print the trees, a node to a line")
     arguments = parser.parse_args()
+    if arguments.command == "inspect":
+        return _inspect(arguments)
     return doctor.run(arguments.job, arguments.timeout)
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly when `head` has had enough.
+    lines = describe(arguments.model, whole_history=arguments.history, trees=arguments.trees)
+    try:
+        with open(1, "w", errors="backslashreplace", closefd=False) as out:
+            out.writelines(f"{line}\n" for line in lines)
+    except (OSError, ValueError) as error:
+        print(f"python -m gbdist inspect: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _seconds(text: str) -> float:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from gbdist import __version__
 from gbdist.data.schema import Level, Schema
 from gbdist.model.container import Contents, FileFormat, FilePath, write_atomically
 from gbdist.model.forest import NODE, STATISTIC_CUT, Forest
@@ -34,8 +35,16 @@ def load(path: FilePath) -> Model:
     return _decode(MODEL_FORMAT.read(path), repr(os.fspath(path)))
 
 
+def load_with_versions(path: FilePath) -> tuple[Model, int, str]:
+    """The model, its file's format version, and the version of gbdist that wrote the file."""
+    contents = MODEL_FORMAT.read(path)
+    model = _decode(contents, repr(os.fspath(path)))
+    return model, contents.version, str(contents.metadata.get("gbdist_version", "0.1.0"))
+
+
 def to_bytes(model: Model) -> bytes:
     metadata: dict[str, Any] = {
+        "gbdist_version": __version__,
         "task": model.task,
         "link": model.link,
         "n_features": model.schema.n_features,
