@@ -1,5 +1,6 @@
 """The columns of pandas frames, and through narwhals those of polars, Arrow and the rest."""
 
+import json
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -161,7 +162,24 @@ class _ArrowFrame(Frame):
 
     def columns(self, expect_categories: bool) -> Iterator[Column]:
         for index, values in enumerate(self._table.columns):
-            yield _read_arrow(values, column_label(self.names, index))
+            label = column_label(self.names, index)
+            periods = _pandas_periods(values, self._table.field(index))
+            yield _read_arrow(values, label) if periods is None else _read_pandas(periods, label)
+
+
+def _pandas_periods(values: Any, field: Any) -> Any:
+    """pandas saves periods as counts. They have a type of their own only once it has saved one."""
+    notes = field.metadata or {}
+    if getattr(field.type, "extension_name", None) == "pandas.period":
+        frequency, values = field.type.freq, values.cast("int64")
+    elif notes.get(b"ARROW:extension:name") == b"pandas.period":
+        frequency = json.loads(notes[b"ARROW:extension:metadata"])["freq"]
+    else:
+        return None
+    import pandas
+
+    counts = values.fill_null(pandas.NaT.value).to_numpy()
+    return pandas.Series(pandas.PeriodIndex.from_ordinals(counts, freq=frequency))
 
 
 def _read_arrow(values: Any, label: str) -> Column:

@@ -18,6 +18,14 @@ MEMORY_BYTES = 64 << 20
 _FILE_BYTES = 64 << 20
 
 
+def local_folder(cache_dir: str | os.PathLike[str]) -> str:
+    if "://" in (path := os.path.expanduser(cache_dir)):
+        raise ValueError(
+            f"cache_dir must be the path of a folder on a local disk, not a URI; got {path!r}."
+        )
+    return path
+
+
 class Spill:
     """Allocates the first `MEMORY_BYTES` in memory, and the rest in files of `folder`.
 
@@ -25,7 +33,7 @@ class Spill:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self.folder = None if folder is None else os.fspath(folder)
+        self.folder = None if folder is None else local_folder(folder)
         self._in_memory = 0
         self._file: _MappedFile | None = None
         self._lock = threading.Lock()  # Ranks that are threads may share it.

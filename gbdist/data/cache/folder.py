@@ -31,7 +31,7 @@ VERSION = 1
 
 _MAGIC = b"GBDCACHE"
 _PREAMBLE = struct.Struct("<8sIIQ")  # Magic, version, the table's CRC-32, the table's offset.
-_ENTRY_SUFFIX, _DRAFT_SUFFIX = ".gbdist-cache", ".gbdist-draft"
+ENTRY_SUFFIX, DRAFT_SUFFIX = ".gbdist-cache", ".gbdist-draft"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class FolderCache:
 
     @contextmanager
     def draft(self, slot: str, key: str) -> Iterator[Draft]:
-        path = self.folder / f"{secrets.token_hex(8)}{_DRAFT_SUFFIX}"
+        path = self.folder / f"{secrets.token_hex(8)}{DRAFT_SUFFIX}"
         with _explaining(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_abandoned_drafts()
@@ -74,11 +74,11 @@ class FolderCache:
             path.unlink(missing_ok=True)
 
     def _path(self, slot: str) -> Path:
-        return self.folder / f"{key_of(self.source)[:16]}-{slot}{_ENTRY_SUFFIX}"
+        return self.folder / f"{key_of(self.source)[:16]}-{slot}{ENTRY_SUFFIX}"
 
     def _remove_abandoned_drafts(self) -> None:
         """A writer holds a lock on its draft, which ends with its process."""
-        for path in self.folder.glob(f"*{_DRAFT_SUFFIX}"):
+        for path in self.folder.glob(f"*{DRAFT_SUFFIX}"):
             with suppress(OSError), open(path, "r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 path.unlink()

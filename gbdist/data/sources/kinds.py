@@ -16,9 +16,17 @@ _TYPES: tuple[tuple[str, str, SourceKind], ...] = (
 
 
 def kind_of(source: Any) -> SourceKind:
-    """A Dask collection counts as in memory, since it is taken apart as a frame is."""
+    """A Dask collection counts as in memory, since it is taken apart as a frame is.
+
+    A pandas-on-Spark frame is refused, since reading it as a frame would collect its rows.
+    """
     if _is_path(source) or (isinstance(source, list | tuple) and source and _is_path(source[0])):
         return "files"
+    if isinstance(source, getattr(sys.modules.get("pyspark.pandas"), "DataFrame", ())):
+        raise TypeError(
+            "A pandas-on-Spark frame is not in memory. To use it on Spark, pass "
+            "gbdist.Dataset(frame.to_spark(), label='y'), with the name of your label's column."
+        )
     for module, name, kind in _TYPES:
         if isinstance(source, getattr(sys.modules.get(module), name, ())):
             return kind

@@ -2,17 +2,26 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from pyarrow import fs
 
+from gbdist.data.cache.folder import DRAFT_SUFFIX, ENTRY_SUFFIX
+
 _WILDCARD = re.compile(r"[*?[]")
 _URI = re.compile(r"[a-zA-Z][\w+.-]*://")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+# What a cache_dir holds, and Hadoop's stand-in for a folder in an object store.
+_NO_DATA = (DRAFT_SUFFIX, ENTRY_SUFFIX, "_$folder$")
+# The folders that mark a table whose log says which of its files count, and what to pass for it.
+_TABLE_LOGS = {
+    "_delta_log": ("Delta", "polars.scan_delta(path)"),
+    ".hoodie": ("Hudi", "the Spark frame that reads it"),
+}
 
 
 class ListedFile(NamedTuple):
@@ -54,19 +63,31 @@ def _expand(filesystem: Any, pattern: str) -> tuple[str, list[str]]:
         return pattern, [pattern]
     wild = [place for place, step in enumerate(steps) if _WILDCARD.search(step)]
     n_fixed = wild[0] if wild and kind != fs.FileType.Directory else len(steps)
-    base, paths = "/".join(steps[:n_fixed]), []
-    for info in filesystem.get_file_info(fs.FileSelector(base or "/", True, recursive=True)):
+    base, paths, logs = "/".join(steps[:n_fixed]), [], []
+    for info in _walk(filesystem, base or "/", steps[n_fixed:]):
         below = info.path[len(base) :].strip("/").split("/")
-        if not _matches(below, steps[n_fixed:]):
-            continue
-        if "_delta_log" in below:
-            raise ValueError(
-                f"{base!r} holds a Delta table, whose files include deleted rows. Pass "
-                "polars.scan_delta(path) as the source."
-            )
-        if info.is_file and not any(map(_is_hidden, below)):
+        if info.base_name in _TABLE_LOGS:
+            logs.append(info.path.rpartition("/"))
+        elif info.is_file and _matches(below, steps[n_fixed:]) and not any(map(_is_hidden, below)):
             paths.append(info.path)
+    for table, _, log in logs:
+        if any(path.startswith(f"{table}/") for path in paths):
+            name, remedy = _TABLE_LOGS[log]
+            raise ValueError(
+                f"{table!r} holds a {name} table, whose files include deleted rows. Pass {remedy} "
+                "as the source."
+            )
     return base, sorted(paths)
+
+
+def _walk(filesystem: Any, folder: str, pattern: Sequence[str]) -> Iterator[Any]:
+    """All entries of the folders in which something could match."""
+    at_any_depth = not pattern or pattern[0] == "**"
+    for info in filesystem.get_file_info(fs.FileSelector(folder, True, recursive=at_any_depth)):
+        yield info
+        is_folder = info.type == fs.FileType.Directory
+        if is_folder and not at_any_depth and fnmatchcase(info.base_name, pattern[0]):
+            yield from _walk(filesystem, info.path, pattern[1:])
 
 
 def _matches(steps: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -79,7 +100,8 @@ def _matches(steps: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+    is_marker = name.startswith("_") and "=" not in name
+    return is_marker or name.startswith(".") or name.endswith(_NO_DATA)
 
 
 def _partition_of(path: str) -> dict[str, Any]:
@@ -102,7 +124,8 @@ def files_of_dataset(dataset: Any) -> list[ListedFile] | None:
 
     if not isinstance(dataset, ds.FileSystemDataset) or dataset.filesystem is None:
         return None
-    if not dataset.format.equals(ds.ParquetFileFormat()):
+    plain = ds.ParquetFileFormat()
+    if not isinstance(dataset.format, ds.ParquetFileFormat) or not dataset.format.equals(plain):
         return None
     try:
         fragments = list(dataset.get_fragments())

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 STREAMED = ("files", "query", "function")
 
+_LAST_ROW = "__gbdist_last_row__"
+
 
 def open_shard(
     given: Shard, categorical: CategoricalFeatures, known: Schema | None = None
@@ -73,8 +75,21 @@ def open_source(data: Dataset, fitted: Sequence[str] | None = None) -> StreamedP
 
 
 def _collect(query: Any, columns: list[str]) -> Iterator[Any]:
-    rows = batch_rows(8 * len(columns))
-    return query.select(columns).collect_batches(chunk_size=rows, maintain_order=True)
+    """If polars panics, its batches just end. So one more row shows that all have come."""
+    import polars
+
+    last = polars.LazyFrame({_LAST_ROW: [True]})
+    marked = polars.concat([query.select(columns), last], how="diagonal")
+    rows, is_whole = batch_rows(8 * len(columns)), False
+    for batch in marked.collect_batches(chunk_size=rows, maintain_order=True):
+        is_last = bool(len(batch) and batch[_LAST_ROW][-1])
+        is_whole |= is_last
+        yield batch.drop(_LAST_ROW)[: len(batch) - is_last]
+    if not is_whole:
+        raise ValueError(
+            "polars ended the LazyFrame before its last row, and has printed why. If its files "
+            "have changed since it was made, scan them again."
+        )
 
 
 def _scan(dataset: Any, columns: list[str]) -> Iterator[Any]:

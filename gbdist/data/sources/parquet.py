@@ -202,7 +202,12 @@ def _read(file: ParquetFile, columns: Sequence[str], start: int, stop: int) -> I
     _require_unchanged(file)
     with file.listed.filesystem.open_input_file(file.listed.path) as source:
         opened = pq.ParquetFile(
-            source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            source,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            # Spark's timestamps. In nanoseconds, a date such as 9999-12-31 would wrap around.
+            coerce_int96_timestamp_unit="us",
         )
         stored, row = set(opened.schema_arrow.names), int(ends[groups[0]])
         for batch in opened.iter_batches(step, groups, [c for c in columns if c in stored]):

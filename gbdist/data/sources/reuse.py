@@ -12,6 +12,7 @@ from gbdist.data.cache.protocol import Cache
 from gbdist.data.shard import Part
 from gbdist.data.sources.dataset import Dataset, roles_of, source_kind
 from gbdist.data.sources.streamed import StreamedPart
+from gbdist.data.spill import local_folder
 from gbdist.data.table import CategoricalFeatures
 
 _caches: WeakKeyDictionary[Dataset, MemoryCache] = WeakKeyDictionary()
@@ -21,7 +22,8 @@ _first_passes: WeakKeyDictionary[Dataset, tuple[str, Part]] = WeakKeyDictionary(
 def cache_of(data: Dataset) -> Cache:
     if data.cache_dir is None:
         return _caches.setdefault(data, MemoryCache())
-    return FolderCache(Path(data.cache_dir).absolute(), ascii([_name(data.source), roles_of(data)]))
+    folder = Path(local_folder(data.cache_dir)).absolute()
+    return FolderCache(folder, ascii([_name(data.source), roles_of(data)]))
 
 
 def _name(source: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ import pyarrow.dataset as ds
 import pytest
 
 from gbdist import Dataset, GBDistClassifier, GBDistRegressor
+from gbdist.data.sources import listing
 from gbdist.training.binning import passes
 from tests.data.sources.rows import assert_same, make_frame, write
 from tests.ranks import rank_outcomes
@@ -87,6 +90,72 @@ def test_hive_partitions_and_marker_files(tmp_path):
     expected = fit(dataset.to_table())
     assert_same(fit(tmp_path), expected)
     assert_same(fit(dataset), expected)
+
+
+def test_a_cache_dir_among_the_files_and_the_markers_of_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write(tmp_path, [A, B])))
+    (tmp_path / "day=1_$folder$").touch()
+    for _ in range(2):
+        assert_same(fit("~", cache_dir="~/cache"), fit(FRAME))
+    assert list((tmp_path / "cache").iterdir())
+    with pytest.raises(ValueError, match="local disk, not a URI"):
+        fit(tmp_path, cache_dir=tmp_path.as_uri())
+
+
+def test_a_glob_lists_only_the_folders_that_could_match(tmp_path, monkeypatch):
+    write(tmp_path / "days" / "1", [A, B])
+    (write(tmp_path / "other", [A]) / "_delta_log").mkdir()
+    seen, walk = [], listing._walk
+    monkeypatch.setattr(listing, "_walk", lambda *a: (seen.append(e.path) or e for e in walk(*a)))
+    for pattern in "d*", "d*/?/*.parquet", "d*/**/*.parquet":
+        assert_same(fit(tmp_path / pattern), fit(FRAME))
+    assert seen and not [path for path in seen if path.startswith(f"{tmp_path}/other/")]
+
+
+@pytest.mark.parametrize(("log", "name"), [("_delta_log", "Delta"), (".hoodie", "Hudi")])
+def test_a_table_with_deleted_rows_is_refused_through_a_glob_too(log, name, tmp_path):
+    (write(tmp_path / "table", [A, B]) / log).mkdir()
+    for pattern in "table", "table/*.parquet", "*/*.parquet", "**/*.parquet":
+        with pytest.raises(ValueError, match=f"table' holds a {name} table"):
+            fit(tmp_path / pattern)
+
+
+def test_a_pyarrow_dataset_of_another_format(tmp_path):
+    ds.write_dataset(arrow(FRAME), tmp_path, format="csv")
+    dataset = ds.dataset(tmp_path, format="csv")
+    assert_same(fit(dataset), fit(dataset.to_table()))
+
+
+def test_sparks_timestamps_reach_the_year_9999(tmp_path):
+    ends = np.where(FRAME.x > 0, "9999-12-31", "2024-01-01").astype("M8[us]")
+    table = arrow(FRAME, x=pa.array(ends))
+    write(tmp_path, [table], use_deprecated_int96_timestamps=True, store_schema=False)
+    assert_same(fit(tmp_path), fit(table))
+
+
+def test_periods_are_dates_whether_or_not_arrow_knows_their_type(tmp_path):
+    months = pd.PeriodIndex.from_ordinals(600 + (5 * FRAME.y).astype(int), freq="M")
+    frame = FRAME.assign(x=months.where(FRAME.x < 1))
+    assert_same(fit(write(tmp_path, [frame])), fit(frame))
+    kind = pa.array(frame.x).type
+    pa.unregister_extension_type(kind.extension_name)
+    try:
+        assert_same(fit(tmp_path), fit(frame))
+    finally:
+        pa.register_extension_type(kind)
+
+
+def test_a_lazy_frame_that_polars_cuts_short_is_not_taken_for_all_rows(monkeypatch):
+    query, collect = pl.from_pandas(FRAME).lazy(), pl.LazyFrame.collect_batches
+    model = fit(query)
+    assert_same(model, fit(FRAME))
+    # As after a panic, which a file that has shrunk since an earlier scan can cause.
+    monkeypatch.setattr(
+        pl.LazyFrame, "collect_batches", lambda *a, **k: [next(collect(*a, **k))[:300]]
+    )
+    for call in (model.fit, model.predict):
+        with pytest.raises(ValueError, match="before its last row"):
+            call(Dataset(query, "y"))
 
 
 def truncated(folder):
@@ -209,3 +278,12 @@ def test_a_bare_source_is_shown_the_call(X, shown):
         with pytest.raises(TypeError) as caught:
             call(X)
         assert f"gbdist.Dataset({shown}, label='y')" in str(caught.value)
+
+
+def test_a_pandas_on_spark_frame_is_shown_the_call(monkeypatch):
+    # A stand-in, since PySpark 4.3 can't load that package beside pandas 3.1.
+    kind, model = type("DataFrame", (), {"columns": A.columns}), fit(A)
+    monkeypatch.setitem(sys.modules, "pyspark.pandas", SimpleNamespace(DataFrame=kind))
+    for call in (fit, model.fit, lambda X: model.fit(X, A.y), model.predict):
+        with pytest.raises(TypeError, match=r"Dataset\(frame\.to_spark\(\)"):
+            call(kind())
