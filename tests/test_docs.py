@@ -1,6 +1,7 @@
 """The manual's code runs with no warning, and what it points to exists.
 
 A page's ```python blocks are one script. A ```py block needs what CI lacks, and is only compiled.
+A block that starts Spark or Ray runs among that engine's tests.
 """
 
 import re
@@ -8,24 +9,14 @@ import sys
 
 import pytest
 
-from benchmarks import loopback
 from tests.checkout import ROOT, run, search_path
+from tests.docs_code import FENCE, code_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-_FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-def code_of(page, language):
-    """The page with all but its blocks of one language blanked, so that line numbers hold."""
-    text, code = page.read_text(), ""
-    for block in _FENCE.finditer(text):
-        if block[1] == language:
-            code += "\n" * (text.count("\n", 0, block.start(2)) - code.count("\n")) + block[2]
-    return code
 
 
 def prose_of(page):
-    return _FENCE.sub("", page.read_text())
+    return FENCE.sub("", page.read_text())
 
 
 def anchors_of(page):
@@ -46,10 +37,7 @@ def test_code_runs(page, tmp_path, request):
     # On the first line, which is blank, so that line numbers still hold.
     strict = "import warnings, gbdist; warnings.simplefilter('error', gbdist.GBDistWarning)"
     script.write_text(strict + code)
-    command = [sys.executable, script]
-    if re.search(r"^(import|from) (pyspark|ray)\b", code, re.MULTILINE):
-        command = loopback.wrap(*command)
-    run(*command, cwd=tmp_path, PYTHONPATH=search_path(), MPLBACKEND="agg")
+    run(sys.executable, script, cwd=tmp_path, PYTHONPATH=search_path(), MPLBACKEND="agg")
 
 
 @each_page([page for page in PAGES if code_of(page, "py")])

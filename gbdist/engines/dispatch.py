@@ -12,7 +12,7 @@ from gbdist.data.sources.opening import open_shard, read_unless_files
 from gbdist.distributed import Communicator
 from gbdist.distributed.environment import warn_if_one_of_many
 from gbdist.engines.cores import thread_count_in
-from gbdist.engines.lazy import is_lazy, require_one_engine
+from gbdist.engines.lazy import is_lazy, require_one_engine, require_release
 from gbdist.engines.limits import check_worker_count
 from gbdist.engines.placement import assign_workers, choose_launcher, device_in
 from gbdist.engines.processes.engine import ProcessEngine
@@ -37,6 +37,7 @@ def fit(
     """
     if comm is not None:
         return _fit_in_group(params, config, shard, comm)
+    require_release(shard.train[0])
     require_one_engine(shard)
     with reading_progress(config.verbose, Group(None)):
         shard = _open(params, shard)
@@ -77,7 +78,8 @@ def fit(
 
 
 def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> Any:
-    """The Dask array of `function` on each partition of X, and on the same rows of `more`."""
+    """`function` on each partition of X and the same rows of `more`, as X's engine keeps it."""
+    require_release(X)
     if source_kind(X) == "spark":
         from gbdist.engines.spark import predict as on_spark
 

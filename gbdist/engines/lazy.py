@@ -7,6 +7,8 @@ from gbdist.data.shard import Shard, naming_eval_set
 from gbdist.data.sources.dataset import source_kind
 from gbdist.data.sources.opening import STREAMED
 
+OLDEST_RELEASES = {"spark": ("pyspark", "4.3"), "ray": ("ray", "2.61")}
+
 
 def is_lazy(value: Any) -> bool:
     """Whether it is a Dask collection, or a `Dataset` of a Spark or Ray frame."""
@@ -14,6 +16,18 @@ def is_lazy(value: Any) -> bool:
         return source_kind(value) in ("spark", "ray")
     # Dask's own test spares a frame the building of its graph, which is work for each partition.
     return sys.modules["dask"].is_dask_collection(value)
+
+
+def require_release(data: Any) -> None:
+    """A cluster brings its own Spark or Ray, whatever the extra asks for."""
+    if (kind := source_kind(data)) in OLDEST_RELEASES:
+        package, oldest = OLDEST_RELEASES[kind]
+        found = sys.modules[package].__version__
+        if [*map(int, found.split(".")[:2])] < [*map(int, oldest.split("."))]:
+            raise ImportError(
+                f"gbdist needs {package} {oldest} or later, but this is {found}. Upgrade it, or "
+                "write the rows to Parquet and pass gbdist.Dataset(folder, label='y')."
+            )
 
 
 def require_one_engine(given: Shard) -> None:

@@ -22,7 +22,7 @@ from gbdist.distributed.errors import name_rank
 from gbdist.distributed.timeouts import SLICE, resolve_timeout
 from gbdist.engines.failures import WorkerLost, freeze_timeout
 from gbdist.engines.protocol import Send
-from gbdist.engines.ray import blocks, slots
+from gbdist.engines.ray import blocks, internals, slots
 from gbdist.engines.ray.actor import RankActor
 from gbdist.engines.ray.blocks import RayRows
 from gbdist.engines.ray.slots import Resources
@@ -46,6 +46,11 @@ class RayEngine:
     def __init__(self, params: TrainParams, config: RunConfig, shard: Shard) -> None:
         if not ray.is_initialized():
             raise ValueError("Training on a Ray data set needs Ray. Call ray.init() first.")
+        if internals.is_client():
+            raise ValueError(
+                "gbdist does not work through Ray Client (ray://), which hides where the blocks "
+                "are. Run the script with `ray job submit`, or call fit inside a Ray task."
+            )
         slots.check_device(config)
         self._fit = pickle_fit(params, config)
         self._config = config

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
+import ray.util.client
 from ray.experimental import get_object_locations
 
 
@@ -43,3 +44,8 @@ def free_resources() -> dict[str, dict[str, float]]:
 def in_worker() -> bool:
     """Whether this is a task or an actor. `get_task_id` would tell too, but logs a warning."""
     return ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+
+
+def is_client() -> bool:
+    """Whether this process reaches the cluster through Ray Client."""
+    return ray.util.client.ray.is_connected()

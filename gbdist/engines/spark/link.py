@@ -12,13 +12,13 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from gbdist.distributed import DistributedError
-from gbdist.distributed.handshake import Acceptor, Handshake, derive_secret
+from gbdist.distributed.handshake import Acceptor, Handshake, Refused, derive_secret
 from gbdist.distributed.network import dial, listen
-from gbdist.distributed.timeouts import Deadline, Expired
+from gbdist.distributed.timeouts import SLICE, Deadline, Expired
 
 Frame = tuple[str, Any, bytes]  # A kind, a value that JSON can hold, and bytes.
 
@@ -104,16 +104,31 @@ class DriverLinks:
         return [(rank, frame) for frame in frames]
 
 
+def _connect(host: str, port: int, secret: bytes, rank: int) -> socket.socket:
+    """If hundreds of ranks dial at once, the driver drops some in mid-handshake. They try again."""
+    deadline = Deadline(_DIAL_SECONDS)
+    while True:
+        with ExitStack() as failure:
+            sock = failure.enter_context(dial(host, port, deadline))
+            try:
+                handshake = Handshake(sock, secret, claim=rank)
+                while not handshake.advance():
+                    deadline.wait_for(sock, select.POLLIN)
+            except Refused:
+                raise
+            except ConnectionError:
+                deadline.sleep(SLICE)
+            else:
+                failure.pop_all()
+                return sock
+
+
 class RankLink:
     """A rank's end. `local_address` is the one of this machine's that reaches the driver."""
 
     def __init__(self, host: str, port: int, token: str, rank: int) -> None:
-        deadline = Deadline(_DIAL_SECONDS)
         try:
-            self._sock = dial(host, port, deadline)
-            handshake = Handshake(self._sock, derive_secret(token, _PURPOSE), claim=rank)
-            while not handshake.advance():
-                deadline.wait_for(self._sock, select.POLLIN)
+            self._sock = _connect(host, port, derive_secret(token, _PURPOSE), rank)
         except (OSError, Expired) as error:
             raise DistributedError(
                 f"rank {rank} can't reach the driver at {host}, port {port}: "

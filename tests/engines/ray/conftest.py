@@ -5,6 +5,7 @@ import pytest
 import ray
 
 from benchmarks.engines.ray import SMALL_STORE, local_ray, rank_actors
+from gbdist.engines.ray import engine
 from tests.checkout import ROOT
 from tests.distributed.support import eventually
 from tests.emulator import build, switch
@@ -26,8 +27,9 @@ def started():
 
 
 @pytest.fixture
-def cluster(started):
+def cluster(started, monkeypatch):
     """Fails a test that leaves a rank's actor or a placement group."""
+    monkeypatch.setattr(engine, "_SHORTEST_START", 240)  # Busy cores are slow to start an actor.
     yield
 
     def is_tidy():

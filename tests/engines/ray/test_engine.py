@@ -18,6 +18,7 @@ from gbdist import Dataset, GBDistClassifier, GBDistRanker
 from gbdist.distributed import DistributedError
 from gbdist.engines.ray import engine, slots
 from tests.distributed.support import eventually
+from tests.docs_code import run_example
 from tests.engines.support import (
     ROUNDS,
     Log,
@@ -61,6 +62,16 @@ def in_tensors(n_rows=2000, **more):
     columns = {"X": ArrowTensorArray.from_numpy(X), "y": y} | more
     table = pa.table(columns)
     return ray.data.from_arrow([table[:300], table[300:]])
+
+
+def test_the_manuals_example_runs(monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda: None)  # The fixture has called it.
+    gpus = ray.util.placement_group([{"GPU": 2}])  # Emulated ones would be slow on so many rows.
+    try:
+        eventually(lambda: gpus.wait(1) and "GPU" not in ray.available_resources(), 30)
+        run_example("ray")
+    finally:
+        ray.util.remove_placement_group(gpus)
 
 
 def test_a_lazy_data_set_gives_the_model_of_its_rows_in_order_even_after_a_death(tmp_path, capsys):
@@ -220,10 +231,14 @@ def test_mistakes_are_refused_before_any_actor_starts(monkeypatch):
     for use in (regressor().fit, lambda X: regressor().fit(X, data()[1]), fitted.predict):
         with pytest.raises(TypeError, match=r"gbdist.Dataset\(X, label='y'\)"):
             use(rows)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="through Ray Client"):
+        patch.setattr(engine.internals, "is_client", lambda: True)
+        regressor().fit(Dataset(rows, "y"))
 
 
 def test_too_few_slots_is_an_error_and_not_a_wait(monkeypatch):
     monkeypatch.setattr(slots, "PATIENCE", 0.2)
+    monkeypatch.setattr(slots, "_SETTLING_SECONDS", 0)
     stored = Dataset(in_tensors(), "y")
     with pytest.raises(DistributedError, match=r"needs 3 worker\(s\) with a GPU"):
         regressor(n_workers=3, device="cuda").fit(stored)

@@ -29,4 +29,4 @@ def test_the_order_is_kept_only_in_a_copys_settings(cluster):
 def test_free_resources_are_by_node(cluster):
     node = ray.get_runtime_context().get_node_id()
     eventually(lambda: internals.free_resources()[node].get("CPU") == 2, 30)
-    assert not internals.in_worker()
+    assert not internals.in_worker() and not internals.is_client()

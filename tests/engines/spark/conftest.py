@@ -10,24 +10,39 @@ from pyspark.sql import SparkSession
 
 from benchmarks.engines.spark import LIGHT_SETTINGS
 from gbdist.engines.spark import internals
-from tests.checkout import ROOT
+from tests.checkout import ROOT, search_path
 from tests.distributed.support import eventually
 from tests.emulator import build, switch
 from tests.engines.spark.support import in_memory
 
 
 @pytest.fixture(scope="session")
-def session(tmp_path_factory):
+def jvm(tmp_path_factory):
+    """Starts the driver's JVM, which outlives a session, and gives its folder."""
     folder = tmp_path_factory.mktemp("spark")
+    # The executor's logs go to the folder `work` of Spark's home.
+    (folder / "jars").symlink_to(f"{pyspark.__path__[0]}/jars")
+    (folder / "bin").symlink_to(f"{pyspark.__path__[0]}/bin")
+    settings = LIGHT_SETTINGS | {"spark.local.dir": folder, "spark.sql.warehouse.dir": folder}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPARK_HOME", str(folder))
+        patch.setenv("SPARK_SCALA_VERSION", "2.13")
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        patch.setenv("PYTHONPATH", search_path())
+        pyspark.SparkContext._ensure_initialized(conf=pyspark.SparkConf().setAll(settings.items()))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def session(jvm):
     # Of four emulated GPUs, the executor has the last two.
-    gpus = folder / "gpus.json"
+    gpus = jvm / "gpus.json"
     owner = {"componentName": "spark.worker", "resourceName": "gpu"}
     gpus.write_text(json.dumps([{"id": owner, "addresses": ["2", "3"]}]))
     build.load_driver()
     variables = switch.variables(4)
     variables["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
     settings = {
-        **LIGHT_SETTINGS,
         **{f"spark.executorEnv.{name}": value for name, value in variables.items()},
         "spark.worker.resourcesFile": gpus,
         "spark.worker.resource.gpu.amount": 2,
@@ -36,22 +51,14 @@ def session(tmp_path_factory):
         "spark.task.cpus": 2,
         "spark.driver.maxResultSize": "1m",
         "spark.python.task.killTimeout": "500ms",
-        "spark.local.dir": folder,
-        "spark.sql.warehouse.dir": folder,
+        "spark.python.daemon.module": "tests.engines.spark.daemon",
         "spark.sql.session.timeZone": "Asia/Kolkata",
         "spark.sql.execution.arrow.maxRecordsPerBatch": 200,
     }
-    with pytest.MonkeyPatch.context() as patch:
-        # The executor's logs go to the folder `work` of Spark's home.
-        (folder / "jars").symlink_to(f"{pyspark.__path__[0]}/jars")
-        (folder / "bin").symlink_to(f"{pyspark.__path__[0]}/bin")
-        patch.setenv("SPARK_HOME", str(folder))
-        patch.setenv("SPARK_SCALA_VERSION", "2.13")
-        patch.setenv("PYSPARK_PYTHON", sys.executable)
-        builder = SparkSession.builder.master("local-cluster[1, 4, 1024]")
-        with builder.config(map={k: str(v) for k, v in settings.items()}).getOrCreate() as spark:
-            eventually(lambda: internals.slot_count(spark.sparkContext) == 2, 200)
-            yield spark
+    builder = SparkSession.builder.master("local-cluster[1, 4, 1024]")
+    with builder.config(map={k: str(v) for k, v in settings.items()}).getOrCreate() as spark:
+        eventually(lambda: internals.slot_count(spark.sparkContext) == 2, 200)
+        yield spark
 
 
 @pytest.fixture

@@ -1,12 +1,16 @@
 """Lost workers, too few slots, bad input and Ctrl-C. The session stays usable after each."""
 
 import io
+import select
 import signal
 import struct
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
+import pyspark
 import pytest
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
@@ -14,7 +18,7 @@ from pyspark.sql import functions as F
 
 from gbdist import Dataset, GBDistRuntimeWarning
 from gbdist.distributed import DistributedError
-from gbdist.engines.spark import engine, internals, slots
+from gbdist.engines.spark import engine, internals, link, slots
 from tests.distributed.support import eventually
 from tests.engines.spark.support import expected_fingerprint, in_memory
 from tests.engines.support import ROUNDS, Log, fingerprint, interrupted_when, regressor, strike
@@ -43,6 +47,19 @@ def test_rows_that_stop_coming_are_not_taken_for_all_of_them():
     for end in range(len(sent)):
         with pytest.raises((EOFError, struct.error)):
             list(internals.WholeStream().load_stream(io.BytesIO(sent[:end])))
+
+
+def test_a_rank_that_the_driver_drops_in_a_crowd_dials_again():
+    with (
+        closing(link.DriverLinks("127.0.0.1", None, "token")) as driver,
+        ThreadPoolExecutor() as pool,
+    ):
+        dialling = pool.submit(link.RankLink, "127.0.0.1", driver.port, "token", 7)
+        assert select.select([driver._listener], [], [], 30)[0]
+        driver._listener.accept()[0].close()
+        eventually(lambda: driver.poll() or dialling.done(), 30)
+        dialling.result().close()
+        assert list(driver.heard_at) == [7]
 
 
 def test_a_killed_worker_is_named_and_spark_does_not_retry_it(spark, rows, tmp_path, monkeypatch):
@@ -138,6 +155,11 @@ def test_what_the_driver_can_see_is_refused_with_no_job(spark, rows, monkeypatch
         model.predict(Dataset(rows.drop("x1")))
     with pytest.raises(ValueError, match="'prediction' already"):
         model.predict(Dataset(model.predict(Dataset(rows))))
+    with monkeypatch.context() as patch:
+        patch.setattr(pyspark, "__version__", "4.1.0")
+        for call in (model.fit, model.predict):
+            with pytest.raises(ImportError, match=r"needs pyspark 4\.3 or later.* 4\.1\.0"):
+                call(Dataset(rows, "y"))
     # Spark Connect's frames derive from the same base, but not from the classic class.
     members = {"__new__": object.__new__, "__init__": lambda _: None, "columns": rows.columns}
     other = type("DataFrame", (DataFrame,), members)
@@ -153,7 +175,7 @@ def test_a_killed_executor_is_replaced_and_its_rows_are_computed_again(spark, ro
         if state.rank == 0 and state.iteration == 3 and not marker.exists():
             marker.touch()
             daemon, executor = psutil.Process().parents()[:2]
-            assert "pyspark.daemon" in daemon.cmdline() and executor.name() == "java"
+            assert "tests.engines.spark.daemon" in daemon.cmdline() and executor.name() == "java"
             executor.kill()
             time.sleep(60)
 

@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from scipy.sparse import random_array
 
-from gbdist import Dataset, DataWarning, GBDistClassifier, GBDistRanker
+from gbdist import Dataset, DataWarning, GBDistClassifier, GBDistRanker, cv
 from gbdist.gpu import features
 from tests.distributed.support import eventually
 from tests.engines.spark.support import expected_fingerprint, in_memory
@@ -134,6 +134,11 @@ def test_queries_of_a_sorted_frame_with_dense_vectors_margins_and_a_warm_start(s
     assert (tmp_path / "checkpoint-000007.gbdist").exists()
     scores = found.predict(on_spark).select("prediction").toArrow()[0]
     assert np.array_equal(scores, expected.predict(X, base_margin=y))
+
+
+def test_cross_validation(spark, rows):
+    found, expected = (cv(regressor(), Dataset(each, "y"), cv=2) for each in (rows, in_memory()))
+    assert np.array_equal(found.folds["rmse"], expected.folds["rmse"])
 
 
 def test_wide_sparse_vectors_stay_sparse(spark):
