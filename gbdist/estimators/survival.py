@@ -66,7 +66,7 @@ class GBDistSurvival(SurvivalParams, GBDistEstimator):
         -------
         ndarray of shape (n_samples, n_times)
             For "cox", from Breslow's baseline hazard, which stays level after the last event of
-            the training rows. It is lazy if X is a Dask collection.
+            the training rows. It is lazy if X is on Dask, Spark or Ray.
         """
         points = np.atleast_1d(np.asarray(times))
         if points.ndim != 1 or points.dtype.kind not in "iuf" or not (points >= 0).all():

@@ -64,7 +64,8 @@ class Dataset:
             raise TypeError(
                 f"The source is a {type(self.source).__name__}, which can be used only once, but "
                 "a fit reads its rows up to three times. Pass a function that returns a fresh "
-                "one, as in Dataset(lambda: read_batches(), label='y')."
+                "one, as in Dataset(lambda: read_batches(), label='y'). If it gives paths, "
+                "pass sorted(paths)."
             )
         if isinstance(self.source, list | tuple) and not self.source:
             raise ValueError("The source is an empty list. It needs at least one file.")
@@ -87,7 +88,9 @@ class Dataset:
             role = ROLE_NAMES[next(iter(roles.targets))]
             raise TypeError(
                 f"{role} names a column, but the source, of type {type(self.source).__name__}, "
-                f"has no column names. Give {role} as an array."
+                f"has no column names. Give {role} as an array, or pass another source: a frame, "
+                "a path or a list of paths, a pyarrow.dataset.Dataset, a LazyFrame, or a function "
+                "that returns an iterator of frames."
             )
 
     def __repr__(self) -> str:

@@ -234,6 +234,13 @@ def test_a_bad_batch_is_named_on_every_rank(name):
     assert rank_outcomes(refused, 2) == [None, None]
 
 
+def test_a_source_of_no_known_kind_is_told_of_those(tmp_path):
+    with pytest.raises(TypeError, match=r"sorted\(paths\)"):
+        fit(tmp_path.glob("*"))
+    with pytest.raises(TypeError, match=r"of type list.* an iterator of frames"):
+        fit([A, B])
+
+
 def test_an_iterator_is_refused_at_once():
     with pytest.raises(TypeError, match=r"used only once.*Dataset\(lambda"):
         Dataset(iter([A, B]), "y")
