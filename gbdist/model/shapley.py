@@ -68,7 +68,8 @@ class FeaturePairs:
     cells: NDArray[np.int32]
 
 
-_NO_PAIRS = FeaturePairs(*np.zeros((3, 0), np.int64), cells=np.zeros(0, np.int32))
+_NONE = np.zeros(0, np.int64)
+_NO_PAIRS = FeaturePairs(_NONE, _NONE, _NONE, np.zeros(0, np.int32))
 
 
 class ShapPlan:
@@ -115,7 +116,8 @@ class ShapPlan:
             splits, above = splits[depths > 0], above[depths > 0]
         distinct = np.unique(keys[keys >= 0])
         cells = np.where(keys < 0, -1, n_slots + np.searchsorted(distinct, keys))
-        lower, higher = self.columns.astype(np.int64)[[distinct // n_slots, distinct % n_slots],]
+        columns = self.columns.astype(np.int64)
+        lower, higher = columns[distinct // n_slots], columns[distinct % n_slots]
         return FeaturePairs(lower, higher, starts, cells.astype(np.int32))
 
     def _cut_into_batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
