@@ -33,12 +33,15 @@ def warn_if_finer_than_float32(model: Model, consequence: str) -> None:
     """Warn of splits that float32 input can't follow.
 
     Training makes a threshold a float32 whenever one separates the values on its two sides. So any
-    other threshold lies between values that are equal in float32.
+    other threshold lies between values that are equal in float32, unless it lies just where their
+    rounding changes, as those of a model from XGBoost do.
     """
     nodes = model.best_forest.nodes
     splits = nodes[(nodes["feature"] >= 0) & (nodes["category_count"] == 0)]
     with np.errstate(over="ignore"):
-        fine = splits[splits["threshold"].astype(np.float32) != splits["threshold"]]
+        thresholds = splits["threshold"]
+        rounded, after = np.stack([thresholds, np.nextafter(thresholds, np.inf)]).astype(np.float32)
+        fine = splits[(rounded != thresholds) & (rounded == after)]
     if len(fine):
         warn(
             f"{len(fine)} of {len(splits)} splits, on {name_features(model, fine['feature'])}, "

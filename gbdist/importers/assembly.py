@@ -100,11 +100,11 @@ def fitted_estimator(
         columns = source.without_missing(columns, missing)
         schema = with_columns(source.schema, columns, missing)
         trees, base_score, link = source.trees, source.base_score(loss.link), loss.link
-        n_rounds = origin.n_rounds
+        n_rounds = origin.n_rounds or 0
         if link == "softmax" and len(base_score) == 2:
             # Two classes have one score here, which is the difference of these two.
             trees = [tree if index % 2 else tree.scaled(-1) for index, tree in enumerate(trees)]
-            base_score, link, n_rounds = np.diff(base_score), "sigmoid", n_rounds and 2 * n_rounds
+            base_score, link, n_rounds = np.diff(base_score), "sigmoid", 2 * n_rounds
         if translation.ours["objective"] == "quantile" and len(base_score) > 1:
             link = "sorted"
         codes = {feature: column.codes for feature, column in columns.items()}
@@ -120,7 +120,7 @@ def fitted_estimator(
             model,
             classes=_classes(model, origin),
             parameters=to_plain(estimator.get_params() | {"callbacks": None}),
-            best_iteration=n_rounds - 1 if 0 < (n_rounds or 0) < forest.n_rounds else None,
+            best_iteration=n_rounds - 1 if 0 < n_rounds < forest.n_rounds else None,
         )
         # What can't be saved and loaded again fails here, and not when it has been deployed.
         estimator.model_ = file.from_bytes(file.to_bytes(model), "The result")
@@ -172,9 +172,9 @@ def _require_same_link(objective: Any, loss: Loss, name: str) -> None:
     if callable(objective):
         suits = loss.link == "identity" or loss.task == "classification"
     else:
-        other = _OUR_LOSSES.get(objective) if objective else None
-        is_same_task = other is not None and other.task == loss.task
-        suits = is_same_task and (loss.task == "classification" or other.link == loss.link)
+        other = _OUR_LOSSES.get(objective, Loss(None))
+        has_link = loss.task == "classification" or other.link == loss.link
+        suits = other.ours is not None and other.task == loss.task and has_link
     if not suits:
         raise ParameterError(
             f"objective={objective!r} can't continue a model of {name!r}, which needs one of "

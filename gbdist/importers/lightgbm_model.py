@@ -53,6 +53,8 @@ class LightGBMModel:
         self._declared = {index for index in declared if index in range(n_features)}
         self.parameters = lightgbm_parameters.known(saved)
         self.objective, *options = header.get("objective", "custom").split(" ")
+        is_custom = saved.get("objective", "custom") in ("custom", "none", "null", "na")
+        require("objective" in header or is_custom, "it has no objective")
         if "sqrt" in options:
             raise UnsupportedModelError("reg_sqrt squares its scores, which no link here does.")
 
@@ -160,7 +162,7 @@ def _read_tree(fields: Mapping[str, str]) -> tuple[LinkedTree, set[int]]:
     """The tree, with its splits before its leaves, and the kinds of missing value in it."""
 
     def read(name: str, size: int, kind: type = int) -> np.ndarray:
-        values = np.array(list(map(kind, fields[name].split())) if size else [], kind)
+        values: np.ndarray = np.array(list(map(kind, fields[name].split())) if size else [], kind)
         require(len(values) == size, f"a tree's {name} has the wrong length")
         return values
 

@@ -58,7 +58,7 @@ def make_forest(
     nodes = np.concatenate([tree.nodes for tree in trees], dtype=NODE)
     children = np.concatenate([tree.children for tree in trees])
     inner = nodes["feature"] >= 0
-    is_inside = ((children > 0) & (children < sizes[owners, None])).all(axis=1)
+    is_inside = (children.min(axis=1) > 0) & (children.max(axis=1) < sizes[owners])
     children = np.where(is_inside[:, None], children + roots[owners, None], -1)
 
     levels = _levels(roots, children, inner)

@@ -56,7 +56,7 @@ _DEFAULTS = {
     "interaction_constraints": None,
     "early_stopping_rounds": None,
 }
-_OF_OBJECTIVE = {
+_OF_OBJECTIVE: dict[str, dict[str, tuple[str, Any]]] = {
     "quantile": {"quantile_alpha": ("quantile", None)},
     "expectile": {"expectile_alpha": ("expectile", None)},
     "tweedie": {"tweedie_variance_power": ("tweedie_power", 1.5)},

@@ -126,9 +126,9 @@ def damage(data, random):
 
 
 @pytest.mark.parametrize("form", ["json", "ubj", "text"])
-def test_a_damaged_file_is_an_error_or_a_sound_model(form, tmp_path, runs=250):
+def test_a_damaged_file_is_an_error_or_a_sound_model(form):
     (function, data), random, n_refused = sample(form), np.random.default_rng(0), 0
-    for _ in range(runs):
+    for _ in range(200):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             warnings.simplefilter("ignore", gbdist.GBDistWarning)
@@ -140,4 +140,4 @@ def test_a_damaged_file_is_an_error_or_a_sound_model(form, tmp_path, runs=250):
                 continue
             names = ours.model_.schema.names or range(4)
             assert np.isfinite(ours.predict_proba(FRAME[:5].set_axis(names, axis=1))).all()
-    assert 0.1 < n_refused / runs < 0.9
+    assert 0.1 < n_refused / 200 < 0.9

@@ -136,6 +136,7 @@ def test_pandas_categories_match_by_value_and_new_ones_are_missing():
     frame = FRAME.assign(c=pd.Categorical(X[:, 2] * 2.5), e=pd.Categorical(["same"] * len(X)))
     theirs = lgb().fit(frame, Y["value"])
     ours = from_lightgbm(theirs)
+    assert any(ours.tree_table()["categories"])
     new = frame.assign(d=frame["d"].cat.rename_categories(["new", *"uvwxy"]))
     assert_predicts_alike(ours, theirs, frame)
     assert_predicts_alike(ours, theirs, new)
@@ -146,6 +147,7 @@ def test_sparse_codes_with_unseen_and_negative_ones():
     codes = np.stack([FRAME["d"].cat.codes * 997.0, X[:, 1]], axis=1)
     theirs = lgb().fit(codes, Y["value"], categorical_feature=[0])
     ours = from_lightgbm(theirs)
+    assert any(ours.tree_table()["categories"])
     codes[:4, 0] = [5, 1e6, np.nan, -3]
     assert_predicts_alike(ours, theirs, codes)
     assert_predicts_alike(ours, theirs, csr_matrix(codes))

@@ -121,7 +121,7 @@ def test_softmax_of_two_classes_becomes_one_score():
     assert ours.fit(X, Y["two"]).n_iter_ == 7
 
 
-def test_several_quantiles_are_sorted(recwarn):
+def test_several_quantiles_are_sorted():
     theirs = xgb(objective="reg:quantileerror", quantile_alpha=[0.4, 0.5]).fit(X, Y["value"])
     with pytest.warns(UserWarning, match="cross") if IS_OLD_XGBOOST else allowing_unused_settings():
         ours = from_xgboost(theirs)
@@ -245,6 +245,13 @@ def test_categories_that_xgboost_cut_short_must_be_given():
     ours = from_xgboost(theirs, categories=frame if IS_OLD_XGBOOST else None)
     codes = np.column_stack([X, frame["d"].cat.codes.replace(-1, np.nan)])
     assert_close(ours.predict(frame), theirs.get_booster().inplace_predict(codes))
+
+
+def test_an_import_goes_back_with_no_warning(tmp_path):
+    theirs = xgb().fit(X, Y["value"])
+    to_xgboost(from_xgboost(theirs), tmp_path / "model.json")
+    booster = xgboost.Booster({"nthread": 1}, model_file=tmp_path / "model.json")
+    assert np.array_equal(booster.inplace_predict(X), theirs.predict(X))
 
 
 def test_an_export_comes_back(tmp_path):
