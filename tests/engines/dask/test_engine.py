@@ -216,7 +216,8 @@ def test_prediction_adds_one_task_for_each_partition():
     model = GBDistClassifier(n_estimators=2, device="cpu").fit(X, np.digitize(y, [-1, 1]))
     lazy = da.from_array(X, chunks=(10, 5))
     margins = da.ones((400, 3), chunks=(10, 3))
-    for method in (model.predict, model.predict_proba, model.shap_values):
+    explanations = model.shap_values, model.shap_interaction_values
+    for method in (model.predict, model.predict_proba, *explanations):
         result = method(lazy)
         assert len(dask.optimize(result)[0].dask) <= 40 + 40 + 1  # The last loads the model.
         expected = method(lazy.compute(scheduler="sync"))
