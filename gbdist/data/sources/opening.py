@@ -10,7 +10,7 @@ from gbdist.data.schema import Schema
 from gbdist.data.shard import Part, Shard, naming
 from gbdist.data.sources.dataset import Dataset, part_of, roles_of, source_kind
 from gbdist.data.sources.kinds import refuse_source
-from gbdist.data.sources.readers import FunctionReader, batch_rows
+from gbdist.data.sources.readers import FunctionReader, batch_rows, query_batches
 from gbdist.data.sources.reuse import cache_of, first_pass
 from gbdist.data.sources.roles import ColumnRoles, column_names, data_columns
 from gbdist.data.sources.streamed import StreamedPart
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from gbdist.data.sources.listing import ListedFile
 
 STREAMED = ("files", "query", "function")
-
-_LAST_ROW = "__gbdist_last_row__"
 
 
 def open_shard(
@@ -69,27 +67,9 @@ def open_source(data: Dataset, fitted: Sequence[str] | None = None) -> StreamedP
         candidates = None if kind == "query" else data_columns(source.schema.empty_table())
         roles = roles.listing(columns, candidates)
         wanted: list[Any] = list(dict.fromkeys([*(roles.features or ()), *roles.target_columns]))
-        source = partial(_collect if kind == "query" else _scan, source, wanted)
+        source = partial(query_batches if kind == "query" else _scan, source, wanted)
     names = None if fitted is None else tuple(fitted)
     return StreamedPart(FunctionReader(source), roles, None, data.cache_dir, names)
-
-
-def _collect(query: Any, columns: list[str]) -> Iterator[Any]:
-    """If polars panics, its batches just end. So one more row shows that all have come."""
-    import polars
-
-    last = polars.LazyFrame({_LAST_ROW: [True]})
-    marked = polars.concat([query.select(columns), last], how="diagonal")
-    rows, is_whole = batch_rows(8 * len(columns)), False
-    for batch in marked.collect_batches(chunk_size=rows, maintain_order=True):
-        is_last = bool(len(batch) and batch[_LAST_ROW][-1])
-        is_whole |= is_last
-        yield batch.drop(_LAST_ROW)[: len(batch) - is_last]
-    if not is_whole:
-        raise ValueError(
-            "polars ended the LazyFrame before its last row, and has printed why. If its files "
-            "have changed since it was made, scan them again."
-        )
 
 
 def _scan(dataset: Any, columns: list[str]) -> Iterator[Any]:

@@ -1,7 +1,10 @@
 """Reads a source's raw rows as frames of a bounded size, each with the name of its origin."""
 
+import atexit
+import queue
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -66,6 +69,51 @@ class FunctionReader:
             for start in range(0, len(frame), step):
                 some = getattr(frame, "iloc", frame)[start : start + step]
                 yield NamedFrame(frame if len(frame) <= step else some, origin)
+
+
+def query_batches(query: Any, columns: list[str]) -> Iterator[Any]:
+    """Of a polars LazyFrame. If polars panics, its own iterator just ends, but a sink raises."""
+    handed: queue.Queue[Any] = queue.Queue(1)
+    is_over, is_exiting = threading.Event(), threading.Event()
+
+    def hand_over(item: Any) -> bool:
+        """Return whether to stop."""
+        while not is_over.is_set():
+            with suppress(queue.Full):
+                handed.put(item, timeout=0.1)
+                return False
+        return True
+
+    def run() -> None:
+        try:
+            query.select(columns).sink_batches(hand_over, chunk_size=batch_rows(8 * len(columns)))
+            hand_over(None)
+        except BaseException as error:
+            hand_over(error)
+        if not is_exiting.is_set():
+            atexit.unregister(end_at_exit)
+
+    def end_at_exit() -> None:
+        """polars aborts the process if Python ends in the middle of a call to the sink."""
+        is_exiting.set()
+        is_over.set()
+        thread.join()
+
+    thread = threading.Thread(target=run, name="gbdist-query", daemon=True)
+    atexit.register(end_at_exit)
+    thread.start()
+    try:
+        while not isinstance(item := handed.get(), BaseException | None):
+            yield item
+    finally:
+        is_over.set()
+    if isinstance(item, Exception):
+        raise item
+    if item is not None:
+        raise ValueError(
+            f"polars failed in the LazyFrame: {item}. If its files have changed since it was made, "
+            "scan them again."
+        ) from item
 
 
 def require_same_columns(columns: Sequence[Any], origin: str, expected: Sequence[Any]) -> None:

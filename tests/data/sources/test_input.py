@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,8 +15,11 @@ import pytest
 
 from gbdist import Dataset, GBDistClassifier, GBDistRegressor
 from gbdist.data.sources import listing
+from gbdist.data.sources.readers import query_batches
 from gbdist.training.binning import passes
+from tests.checkout import run
 from tests.data.sources.rows import assert_same, make_frame, write
+from tests.distributed.support import eventually
 from tests.ranks import rank_outcomes
 
 FRAME = make_frame(400)[["x", "count", "colour", "flag", "y"]]
@@ -146,16 +150,33 @@ def test_periods_are_dates_whether_or_not_arrow_knows_their_type(tmp_path):
 
 
 def test_a_lazy_frame_that_polars_cuts_short_is_not_taken_for_all_rows(monkeypatch):
-    query, collect = pl.from_pandas(FRAME).lazy(), pl.LazyFrame.collect_batches
+    def panic(query, take, **_):
+        """As when a file has shrunk since an earlier scan."""
+        take(query.collect()[:300])
+        raise pl.exceptions.PanicException("out of range")
+
+    query = pl.from_pandas(FRAME).lazy()
     model = fit(query)
-    assert_same(model, fit(FRAME))
-    # As after a panic, which a file that has shrunk since an earlier scan can cause.
-    monkeypatch.setattr(
-        pl.LazyFrame, "collect_batches", lambda *a, **k: [next(collect(*a, **k))[:300]]
-    )
+    monkeypatch.setattr(pl.LazyFrame, "sink_batches", panic)
     for call in (model.fit, model.predict):
-        with pytest.raises(ValueError, match="before its last row"):
+        with pytest.raises(ValueError, match="polars failed in the LazyFrame: out of range"):
             call(Dataset(query, "y"))
+
+
+def test_a_lazy_frame_stops_when_its_batches_are_dropped():
+    batches = query_batches(pl.LazyFrame({"x": np.zeros(1 << 21, np.int8)}), ["x"])
+    assert len(next(batches)) == 1 << 18
+    del batches
+    eventually(lambda: "gbdist-query" not in [each.name for each in threading.enumerate()], 30)
+
+
+def test_python_exits_cleanly_in_the_middle_of_a_lazy_frame():
+    code = """if True:
+        import polars
+        from gbdist.data.sources.readers import query_batches
+        batches = query_batches(polars.select(x=polars.zeros(1 << 21)).lazy(), ["x"])
+        next(batches)"""
+    run(sys.executable, "-c", code)
 
 
 def truncated(folder):
