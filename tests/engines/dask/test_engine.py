@@ -141,6 +141,27 @@ def test_frames_with_unknown_sizes_and_categories(client, tmp_path):
         model.predict(lazy[list("edcba")])
 
 
+def test_a_y_of_several_columns(client):
+    X, y = data()
+    times = np.exp(y.clip(-5, 5)).round(1)
+    frame = pd.DataFrame({"x": X[:, 0], "from": times, "to": np.where(X[:, 1] > 0, np.inf, times)})
+    lazy, rows = (gbdist.Dataset(f, ["from", "to"]) for f in (dd.from_pandas(frame, 3), frame))
+    cox, local = (
+        gbdist.GBDistSurvival(objective="cox", n_estimators=3).fit(r) for r in (lazy, rows)
+    )
+    assert fingerprint(cox) == fingerprint(local)
+    curves = cox.predict_survival_function(lazy, [1, 2]).compute()
+    assert np.array_equal(curves, local.predict_survival_function(rows, [1, 2]))
+
+    labels, model = (X[:, :3] > 0).astype(int), GBDistClassifier(n_estimators=3)
+    expected, lazy_X = model.fit(X, labels).predict(X), da.from_array(X, (700, -1))
+    model.fit(lazy_X, da.from_array(labels, (500, 2)))
+    assert np.array_equal(model.predict(lazy_X).compute(), expected)
+    labels[1234, 1] = 2
+    with pytest.raises(ValueError, match="in row 1234, column 1"):
+        model.fit(lazy_X, labels)
+
+
 def test_labels_stay_with_their_rows_through_a_shuffle(client):
     X, _ = data()
     frame = pd.DataFrame({"x": X[:, 0], "key": np.arange(len(X)), "y": X[:, 0]})
