@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from gbdist.data.columns import (
     factorize_objects,
     from_codes,
     from_objects,
+    in_order,
     read_column,
     to_level,
 )
@@ -22,6 +24,7 @@ from gbdist.data.schema import column_label
 
 # A loop in Python over this many rows or levels is faster than a call to the frame's library.
 _FEW = 256
+_MOST_ORDERED = 256  # The order of more levels is not read, as no constraint could follow it.
 _EXACT_DIGITS = 15  # Decimals of this precision are all distinct as float64.
 
 
@@ -35,8 +38,11 @@ class Frame:
         """The frame as a matrix, if its columns are all of one float type or all sparse."""
         return None
 
-    def columns(self, expect_categories: bool) -> Iterator[Column]:
-        """Each column in turn. `expect_categories` changes only the time that this takes."""
+    def columns(self, expect_categories: bool, with_order: bool = True) -> Iterator[Column]:
+        """Each column in turn. `expect_categories` changes only the time that this takes.
+
+        Without `with_order`, the order of categories may be left out.
+        """
         raise NotImplementedError
 
 
@@ -116,7 +122,7 @@ class _PandasFrame(Frame):
             return csr_array(self._frame.sparse.to_coo())
         return None
 
-    def columns(self, expect_categories: bool) -> Iterator[Column]:
+    def columns(self, expect_categories: bool, with_order: bool = True) -> Iterator[Column]:
         for index, (_, series) in enumerate(self._frame.items()):
             yield _read_pandas(series, column_label(self.names, index))
 
@@ -130,7 +136,11 @@ def _read_pandas(series: Any, label: str) -> Column:
             items = items.take(used)
         if isinstance(items, pandas.IntervalIndex | pandas.PeriodIndex):
             items = items.map(str)
-        return from_codes(codes, [to_level(item, label) for item in items.tolist()], declared=True)
+        column = from_codes(
+            codes, [to_level(each, label) for each in items.tolist()], declared=True
+        )
+        is_ordered = dtype.ordered and len(dtype.categories) <= _MOST_ORDERED
+        return replace(column, orders=(tuple(column.levels),)) if is_ordered else column
     if isinstance(dtype, pandas.ArrowDtype):
         return _read_arrow(series.array.__arrow_array__(), label)
     if isinstance(dtype, pandas.PeriodDtype):
@@ -160,7 +170,7 @@ class _ArrowFrame(Frame):
         self.names = check_names(table.schema.names)
         self.shape = table.shape
 
-    def columns(self, expect_categories: bool) -> Iterator[Column]:
+    def columns(self, expect_categories: bool, with_order: bool = True) -> Iterator[Column]:
         for index, values in enumerate(self._table.columns):
             label = column_label(self.names, index)
             periods = _pandas_periods(values, self._table.field(index))
@@ -204,7 +214,7 @@ class _NarwhalsFrame(Frame):
         self.names = check_names(frame.columns)
         self.shape = frame.shape
 
-    def columns(self, expect_categories: bool) -> Iterator[Column]:
+    def columns(self, expect_categories: bool, with_order: bool = True) -> Iterator[Column]:
         # Asking a polars Enum for its dtype copies all of its levels, so a query finds those.
         enums = []
         if expect_categories and self._frame.implementation.is_polars():
@@ -212,9 +222,17 @@ class _NarwhalsFrame(Frame):
             enums = self._frame.to_native().select(polars.col(polars.Enum)).columns
         for index, series in enumerate(self._frame.iter_columns()):
             if series.name in enums:
-                yield _read_text(series, declared=True)
+                column = _read_text(series, declared=True)
+                yield _with_enum_order(column, series.to_native()) if with_order else column
             else:
                 yield _read_narwhals(series, column_label(self.names, index))
+
+
+def _with_enum_order(column: CategoricalColumn, series: Any) -> CategoricalColumn:
+    """Codes of one byte show that the levels are few, and so cheap to ask for."""
+    if series.to_physical().dtype != sys.modules["polars"].UInt8:
+        return column
+    return in_order(column, series.dtype.categories, series.name)
 
 
 def _read_narwhals(series: Any, label: str) -> Column:
@@ -241,6 +259,8 @@ def _read_narwhals(series: Any, label: str) -> Column:
 
 
 def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> CategoricalColumn:
+    is_ordered = declared and chunks.type.ordered
+    dictionaries = [chunk.dictionary for chunk in chunks.chunks] if is_ordered else []
     is_sparse = declared and any(len(c.dictionary) > max(len(chunks), _FEW) for c in chunks.chunks)
     # Arrow can't decode a dictionary of string views.
     if is_sparse and (len(chunks) <= _FEW or chunks.type.value_type == "string_view"):
@@ -250,7 +270,11 @@ def _read_arrow_dictionary(chunks: Any, label: str, declared: bool) -> Categoric
         coded = chunks.dictionary_encode().combine_chunks()
         codes = coded.indices.cast("int32").fill_null(-1).to_numpy()
         items = coded.dictionary.to_pylist()
-    return from_codes(codes, [to_level(item, label) for item in items], declared=declared)
+    column = from_codes(codes, [to_level(item, label) for item in items], declared=declared)
+    for dictionary in dictionaries:
+        if len(dictionary) <= _MOST_ORDERED:
+            column = in_order(column, dictionary.to_pylist(), label)
+    return column
 
 
 def _read_text(series: Any, declared: bool) -> CategoricalColumn:

@@ -142,7 +142,11 @@ def read_table(
         return _read_device(X, categorical)
     if frame is not None:
         if (X := frame.as_matrix()) is None:
-            return _read_columns(frame.columns(len(categorical) > 0), shape, names, categorical)
+            # A dict is a schema's categories, which have their order.
+            columns: Iterable[Column] = frame.columns(
+                len(categorical) > 0, not isinstance(categorical, dict)
+            )
+            return _read_columns(columns, shape, names, categorical)
         return replace(_read_matrix(X, names, categorical), fills_zero=True)
     if not issparse(X) and X.dtype.kind not in "biufmM":
         columns = (read_column(column, column_label(None, j)) for j, column in enumerate(X.T))
