@@ -1,14 +1,16 @@
 """Test loss beside XGBoost, LightGBM and CatBoost.
 
 A 60/20/20 split, at most 400 rounds at rate 0.1 and depth 6, and a patience of 20. Otherwise each
-library has its defaults and its own handling of categories. The peers' results are kept in
-build/accuracy; delete that folder to measure them again.
+library has its defaults and its own handling of categories; "auto" is gbdist with
+regularization="auto". The peers' results are kept in build/accuracy; delete that folder to measure
+them again.
 """
 
 import argparse
 import ast
 import json
 import statistics
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +19,21 @@ import numpy as np
 
 from benchmarks import datasets, report
 from benchmarks.libraries import category_columns, in_accepted_form
-from benchmarks.problems import GENERATED, NDCG_DEPTH, QUANTILES, REAL, TWEEDIE_POWER, Problem
+from benchmarks.problems import (
+    GENERATED,
+    HELD_OUT,
+    LARGE,
+    NDCG_DEPTH,
+    QUANTILES,
+    REAL,
+    TUNING,
+    TWEEDIE_POWER,
+    Problem,
+)
 
 SETTINGS = {"n_estimators": 400, "learning_rate": 0.1, "max_depth": 6, "early_stopping_rounds": 20}
+OWN = ("auto", "gbdist")  # With regularization="auto", and with the defaults.
+GROUPS = {"held out": HELD_OUT, "tuning": TUNING, "large": LARGE, "generated": GENERATED}
 
 Fitted = tuple[Any, int]  # An estimator, and the rounds that it predicts with.
 
@@ -61,7 +75,9 @@ def fit_xgboost(train: Problem, stop: Problem) -> Fitted:
         "tweedie": {"objective": "reg:tweedie", "tweedie_variance_power": TWEEDIE_POWER},
         "lambdarank": {"eval_metric": f"ndcg@{NDCG_DEPTH}", "ndcg_exp_gain": False},
     }.get(train.objective, {})
-    estimator = _estimator_class(xgboost, "XGB", train)(**SETTINGS, **own, enable_categorical=True)
+    estimator = _estimator_class(xgboost, "XGB", train)(
+        **SETTINGS, **own, enable_categorical=True, n_jobs=1
+    )
     _fit_like_xgboost(estimator, train, stop, verbose=False)
     return estimator, estimator.best_iteration + 1
 
@@ -85,7 +101,7 @@ def fit_lightgbm(train: Problem, stop: Problem, quantile: float | None = None) -
     if train.qid is not None:
         sizes = [np.unique(part.qid, return_counts=True)[1] for part in (train, stop)]
         arguments = {"group": sizes[0], "eval_group": sizes[1:], "eval_at": [NDCG_DEPTH]}
-    estimator = _estimator_class(lightgbm, "LGBM", train)(**SETTINGS, **own, verbose=-1)
+    estimator = _estimator_class(lightgbm, "LGBM", train)(**SETTINGS, **own, verbose=-1, n_jobs=1)
     estimator.fit(train.X, train.y, eval_X=stop.X, eval_y=stop.y, **arguments)
     return estimator, estimator.best_iteration_
 
@@ -117,7 +133,7 @@ def fit_catboost(train: Problem, stop: Problem) -> Fitted:
         for part in (train, stop)
     ]
     estimator = _estimator_class(catboost, "CatBoost", train)(
-        **SETTINGS, **own, allow_writing_files=False, verbose=False
+        **SETTINGS, **own, allow_writing_files=False, verbose=False, thread_count=1
     )
     estimator.fit(pools[0], eval_set=pools[1])
     if log_link:
@@ -126,6 +142,7 @@ def fit_catboost(train: Problem, stop: Problem) -> Fitted:
 
 
 FITS = {
+    "auto": partial(fit_gbdist, regularization="auto"),
     "gbdist": fit_gbdist,
     "xgboost": fit_xgboost,
     "lightgbm": fit_lightgbm,
@@ -150,22 +167,25 @@ def evaluate_peer(library: str, name: str, problem: Problem, seed: int) -> dict[
 
 
 def table(results: dict[str, dict[str, Any]], libraries: list[str]) -> str:
-    """Mean losses, then gbdist's over its rivals', with their summary on the real sets."""
-    rivals = {"better of xgboost and lightgbm": {"xgboost", "lightgbm"}, "catboost": {"catboost"}}
-    rivals = {title: names for title, names in rivals.items() if {"gbdist", *names} <= {*libraries}}
-    rows, real_ratios = [], []
-    for name, result in results.items():
-        loss = {lib: statistics.mean(run["loss"] for run in result[lib]) for lib in libraries}
-        ratios = [loss["gbdist"] / min(map(loss.__getitem__, names)) for names in rivals.values()]
-        losses = [report.number(value, 4) for value in loss.values()]
-        rows.append([name, result["loss"], *losses, *(f"{ratio:.3f}" for ratio in ratios)])
-        if name in REAL:
-            real_ratios.append(ratios)
-    if rivals and real_ratios:
-        for title, summary in ("geometric mean", statistics.geometric_mean), ("worst", max):
-            cells = [f"{summary(column):.3f}" for column in zip(*real_ratios, strict=True)]
-            rows.append([f"real sets, {title}", *[""] * (1 + len(libraries)), *cells])
-    return report.markdown(["set", "loss", *libraries, *(f"over {t}" for t in rivals)], rows)
+    """Mean losses, then gbdist's over the best peer's, with their summary for each group."""
+    peers = [library for library in libraries if library not in OWN]
+    compared = [library for library in libraries if library in OWN and peers]
+    rows = []
+    for group, problems in GROUPS.items():
+        all_ratios = []
+        for name in (name for name in problems if name in results):
+            runs = results[name]
+            loss = {lib: statistics.mean(run["loss"] for run in runs[lib]) for lib in libraries}
+            ratios = [loss[own] / min(loss[peer] for peer in peers) for own in compared]
+            losses = [report.number(value, 4) for value in loss.values()]
+            rows.append([name, runs["loss"], *losses, *(f"{ratio:.3f}" for ratio in ratios)])
+            all_ratios.append(ratios)
+        if compared and all_ratios:
+            for title, summary in ("geometric mean", statistics.geometric_mean), ("worst", max):
+                cells = [f"{summary(column):.3f}" for column in zip(*all_ratios, strict=True)]
+                rows.append([f"**{group}, {title}**", *[""] * (1 + len(libraries)), *cells])
+    titles = ["set", "loss", *libraries, *(f"{own} over best peer" for own in compared)]
+    return report.markdown(titles, rows)
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -179,7 +199,7 @@ def main() -> None:
     add = parser.add_argument
     add("--sets", nargs="+", choices=problems, default=list(problems))
     add("--libraries", nargs="+", choices=FITS, default=list(FITS))
-    add("--splits", type=int, default=1, help="how many random splits to average")
+    add("--splits", type=int, help="by default 3, and 1 for the large and generated sets")
     add("--set", nargs="+", type=_setting, default=[], metavar="NAME=VALUE", help="for gbdist")
     add("--out", type=Path, default=report.RESULTS, help="the folder for the results")
     options = parser.parse_args()
@@ -188,16 +208,17 @@ def main() -> None:
     for name in options.sets:
         problem = problems[name]()
         results[name] = {"loss": problem.loss_name}
+        splits = options.splits or (3 if name in TUNING | HELD_OUT else 1)
         for library in options.libraries:
             results[name][library] = [
                 evaluate(library, problem, seed, **dict(options.set))
-                if library == "gbdist"
+                if library in OWN
                 else evaluate_peer(library, name, problem, seed)
-                for seed in range(options.splits)
+                for seed in range(splits)
             ]
             print(f"{name:15}{library:10}{results[name][library]}", flush=True)
     everything = {
-        "machine": report.machine(options.libraries),
+        "machine": report.machine([each for each in options.libraries if each != "auto"]),
         "settings": SETTINGS | dict(options.set),
         "sets": results,
     }

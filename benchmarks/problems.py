@@ -1,8 +1,8 @@
-"""The problems of the accuracy benchmark: five real sets, and generated ones for other losses."""
+"""The problems of the accuracy benchmark: real sets, and generated ones for other losses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -65,6 +65,9 @@ class Problem:
         return metrics.mean_tweedie_deviance(
             self.y, predictions, sample_weight=self.weights, power=power
         )
+
+
+Maker = Callable[[], Problem]
 
 
 def _portfolio(rows: int) -> tuple[pd.DataFrame, np.ndarray, np.random.Generator]:
@@ -136,14 +139,88 @@ def _search(queries: int, shortest: int, longest: int, grades: list[float]) -> P
     return Problem("lambdarank", frame, np.digitize(merit, np.quantile(merit, grades)), qid=qid)
 
 
-REAL: dict[str, Callable[[], Problem]] = {
-    "flights": lambda: Problem("log_loss", *datasets.late_flights()),
-    "flight-delay": lambda: Problem("squared_error", *datasets.flight_delays()),
-    "adult": lambda: Problem("log_loss", *datasets.adult()),
-    "diamonds": lambda: Problem("squared_error", *datasets.diamonds()),
-    "mnist": lambda: Problem("log_loss", *datasets.mnist()),
+def _real(objective: str, load: Callable[..., Any], *arguments: Any, **options: Any) -> Maker:
+    def make() -> Problem:
+        X, y, *qid = load(*arguments, **options)
+        y = y.astype(int) if objective == "log_loss" else y
+        return Problem(objective, X, y, qid=qid[0] if qid else None)
+
+    return make
+
+
+def _r(objective: str, *arguments: Any, **options: Any) -> Maker:
+    return _real(objective, datasets.r_table, *arguments, **options)
+
+
+def _uci(objective: str, *arguments: Any, **options: Any) -> Maker:
+    return _real(objective, datasets.uci_table, *arguments, **options)
+
+
+def _satellite() -> datasets.Labelled:
+    X, y = datasets.uci_table("classification/satimage/sat.trn.txt", 36, sep=" ")
+    return X, np.unique(y, return_inverse=True)[1]
+
+
+_OTHER_VISITS = ["nvisits", "ovisits", "novisits"]
+
+# The constants of regularization="auto" were chosen on these sets.
+TUNING: dict[str, Maker] = {
+    "concrete": _r("squared_error", "modeldata/concrete", "compressive_strength"),
+    "attrition": _r("log_loss", "modeldata/attrition", "Attrition"),
+    "cells": _r("log_loss", "modeldata/cells", "class", ["case"]),
+    "ames": _r("squared_error", "modeldata/ames", "Sale_Price"),
+    "nmes-visits": _r("poisson", "AER/NMES1988", "visits", _OTHER_VISITS),
+    "satellite": _real("log_loss", _satellite),
+    "wine": _uci(
+        "squared_error",
+        "regression/winequality_white/winequality-white.csv",
+        "quality",
+        sep=";",
+        header=0,
+    ),
+    "phone-churn": _r("log_loss", "modeldata/mlc_churn", "churn"),
+    "bad-loans": _r("log_loss", "modeldata/lending_club", "Class"),
+    "hotel-rates": _r(
+        "squared_error", "modeldata/hotel_rates", "avg_price_per_room", ["arrival_date"]
+    ),
+    "exam-scores": _r(
+        "squared_error", "mlmRev/Chem97", "score", ["student", "gcsecnt"], ids=["lea", "school"]
+    ),
+    "adult": _real("log_loss", datasets.adult),
+    "diamonds": _real("squared_error", datasets.diamonds),
+    "lectures": _real("lambdarank", datasets.lecture_ratings),
+    "cars": _real("lambdarank", datasets.car_choices),
+    "home-runs": _real("lambdarank", datasets.home_runs),
 }
-GENERATED: dict[str, Callable[[], Problem]] = {
+# These were set aside before any result was seen. Choose no constant by them.
+HELD_OUT: dict[str, Maker] = {
+    "sacramento": _r("squared_error", "modeldata/Sacramento", "price"),
+    "german-credit": _uci(
+        "log_loss", "classification/german/german.data.txt", 20, sep=" ", dtype={20: str}
+    ),
+    "crime": _uci("squared_error", "regression/communities/communities.data", 127, range(5)),
+    "thyroid": _uci("log_loss", "classification/hypothyroid/hypothyroid.data.txt", 0),
+    "job-times": _r("log_loss", "modeldata/hpc_data", "class"),
+    "credit": _r("log_loss", "modeldata/credit_data", "Status"),
+    "caravan": _r("log_loss", "ISLR/Caravan", "Purchase"),
+    "cpu-load": _uci("squared_error", "regression/compactiv/compactiv.dat", 21, comment="@"),
+    "bird-strikes": _real("log_loss", datasets.bird_strikes),
+    "rand-visits": _r("poisson", "Ecdat/DoctorContacts", "mdu"),
+    "crashes": _r("log_loss", "DAAG/nassCDS", "dead", ["injSeverity", "caseid"]),
+    "proteins": _uci("squared_error", "regression/casp/CASP.csv", "RMSD", header=0),
+    "earnings": _r("squared_error", "causaldata/scorecard", "earnings_med", ["unitid"]),
+    "movielens": _real("lambdarank", datasets.movie_ratings),
+    "films": _real("lambdarank", datasets.films),
+    "wages": _real("lambdarank", datasets.wage_ranks),
+}
+# The peers take minutes for each of these, so they get one split, as do the generated sets.
+LARGE: dict[str, Maker] = {
+    "flights": _real("log_loss", datasets.late_flights),
+    "flight-delay": _real("squared_error", datasets.flight_delays),
+    "mnist": _real("log_loss", datasets.mnist),
+}
+REAL = TUNING | HELD_OUT | LARGE
+GENERATED: dict[str, Maker] = {
     "counts": counts,
     "claim-rates": claim_rates,
     "claim-sizes": claim_sizes,

@@ -80,6 +80,7 @@ PARAMETERS = {
     "bylevel": {"colsample_bylevel": 0.6},
     "bytree": {"colsample_bytree": 0.6},
     "bynode": {"colsample_bynode": 0.5},
+    "auto": {"regularization": "auto"},
     "penalties": {"reg_alpha": 0.05, "reg_lambda": 0, "gamma": 0.02},
     "max_step": {"max_delta_step": 0.4},
     "min_weight": {"min_child_weight": 6},

@@ -32,6 +32,9 @@ SINGLES = [
     *(Scenario(objective, ("evaluation",)) for objective in OBJECTIVES),
     *(Scenario("squared", (feature,)) for feature in FEATURES if feature != "evaluation"),
     Scenario("squared", ("best_first", "tiny_budget")),
+    Scenario("multiclass", ("auto", "categories", "many_categories", "penalties", "warm_start")),
+    Scenario("ranking", ("auto", "margins", "warm_start", "evaluation")),
+    Scenario("absolute", ("auto", "monotone", "many_bins", "best_first", "sparse")),
     Scenario(
         "poisson", ("weights", "subsample", "deep"), n_rows=9
     ),  # Most ranks get no row or one.

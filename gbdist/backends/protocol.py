@@ -115,6 +115,9 @@ class Queries:
     discounts: Floats  # For each place in the longest query.
     shared_rows: Integers  # The local rows whose scores other ranks need.
     depth: int = 0  # In training, a pair counts if one of its rows is among this many best-scored.
+    order_noise: float = 0.0  # These two are for `ordering_score` in kernels/common/lambdarank.h.
+    noise_key: int = 0
+    hessian_factor: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)

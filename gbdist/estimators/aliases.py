@@ -178,8 +178,10 @@ _INSTEAD = _for_each_name(
         "keep_training_booster force_col_wise force_row_wise validate_parameters": (
             "Leave it out. It doesn't change the model."
         ),
-        "num_parallel_tree linear_tree extra_trees "
-        "path_smooth random_strength max_cat_threshold max_cat_to_onehot min_data_in_bin "
+        "extra_trees path_smooth random_strength": (
+            "Leave it out. regularization='auto' adds such noise and shrinkage, sized to the data."
+        ),
+        "num_parallel_tree linear_tree max_cat_threshold max_cat_to_onehot min_data_in_bin "
         "min_data_per_group subsample_for_bin max_bin_by_feature max_cached_hist_node": (
             "gbdist has nothing like it."
         ),

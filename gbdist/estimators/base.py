@@ -197,6 +197,11 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         }
 
     @property
+    def regularization_(self) -> dict[str, float]:
+        """The values that the last fit used under ``regularization="auto"``; otherwise empty."""
+        return dict(self._fitted().regularization or {})
+
+    @property
     def feature_importances_(self) -> Floats:
         """Each feature's share of the total gain."""
         return self.importances()

@@ -22,6 +22,8 @@ best_iteration_ : int
     The last round that predictions use, from 0.
 evals_result_ : dict
     ``evals_result_["validation_0"][metric]`` lists the metric after each round.
+regularization_ : dict
+    The values that the fit used under ``regularization="auto"``; otherwise empty.
 feature_importances_ : ndarray of shape (n_features,)
     Each feature's share of the total gain."""
 

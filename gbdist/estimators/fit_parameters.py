@@ -92,7 +92,7 @@ def _warn_of_idle_parameters(params: TrainParams) -> None:
         is_used = params.objective == objective or metric in metrics
         if getattr(params, name) != defaults[name] and not is_used:
             warn(f"{name} has no effect without objective={objective!r}.")
-    if params.sampling_method != "uniform" and params.subsample == 1:
+    if params.sampling_method != "uniform" and params.subsample == 1 and not params.regularization:
         warn("sampling_method has no effect with subsample=1. Try subsample=0.2.")
     if params.max_leaves is not None and params.max_leaves > 2**params.max_depth:
         warn(

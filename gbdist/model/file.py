@@ -60,6 +60,8 @@ def to_bytes(model: Model) -> bytes:
     }
     if model.schema.n_rows is not None:
         metadata["n_rows"] = model.schema.n_rows
+    if model.regularization is not None:
+        metadata["regularization"] = model.regularization
     if model.schema.missing is not None:
         metadata["missing"] = model.schema.missing
     if model.schema.unstored_is_missing:
@@ -162,8 +164,10 @@ def _read_model(contents: Contents) -> Model:
     start, digest = metadata.get("patience_start", 0), metadata.get("training_digest")
     require(_is_index(start, forest.n_rounds + 1), "its patience starts after its last round")
     require(isinstance(digest, str | None), "its training digest must be text")
+    chosen = metadata.get("regularization")
+    require(chosen is None or _is_dict(chosen, int | float), "its regularization must be numbers")
     parameters = metadata["parameters"]
-    later = sparse, start, digest, _read_baseline(contents)
+    later = sparse, start, digest, _read_baseline(contents), chosen
     return Model(forest, task, link, schema, classes, parameters, history, best, *later)
 
 
@@ -265,7 +269,7 @@ def _is_list(value: Any, kind: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, kind) for item in value)
 
 
-def _is_dict(value: Any, kind: type) -> bool:
+def _is_dict(value: Any, kind: Any) -> bool:
     return isinstance(value, dict) and all(
         isinstance(key, str) and isinstance(item, kind) for key, item in value.items()
     )

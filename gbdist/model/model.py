@@ -40,6 +40,7 @@ class Model:
     # Only for Cox: (times, 2) event times, and the logarithm of the cumulative hazard up to each
     # at a raw score of 0.
     baseline: np.ndarray | None = None
+    regularization: dict[str, float] | None = None  # The values under regularization="auto".
 
     @property
     def n_targets(self) -> int:

@@ -74,3 +74,10 @@ def sum_clipped_residuals(
 ) -> int:
     """`Trainer.sum_clipped_residuals` for one leaf."""
     return native.sum_clipped_residuals(residuals, weights, centre, delta)
+
+
+def shrink_values(nodes: np.ndarray, decay: float, damping: float) -> Floats:
+    """The values of a tree's TREE_NODE records, shrunk as kernels/cpu/train/shrinkage.h says."""
+    values = np.empty(len(nodes))
+    native.shrink_values(nodes.view(np.uint8), decay, damping, values)
+    return values

@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     VALIDATION = 5
     LEVELS = 6
     ROWS_BY_GRADIENT = 7
+    QUERY_ORDER = 8
 
 
 def draw(key: int, counters: NDArray[np.integer]) -> NDArray[np.uint64]:
@@ -31,7 +32,10 @@ def draw(key: int, counters: NDArray[np.integer]) -> NDArray[np.uint64]:
 
 def key_for(seed: int, purpose: Purpose, index: int = 0) -> int:
     """The key of one purpose, for the round or tree `index`."""
-    key = seed & _MASK
-    for counter in (purpose, index):
-        key = int(draw(key, np.array([counter]))[0])
+    key = int(seed) & _MASK
+    for counter in (purpose, int(index)):  # `draw`, without NumPy's cost for each call.
+        key = (key + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        key = (key ^ key >> 27) * 0x94D049BB133111EB & _MASK
+        key ^= key >> 31
     return key

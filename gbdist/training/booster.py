@@ -17,6 +17,7 @@ from gbdist.training.tree.grower import TreeGrower
 from gbdist.training.tree.learning_rate import LearningRates, is_schedule
 from gbdist.training.tree.sampling import GradientSampler
 from gbdist.training.tree.schedule import plan_schedule
+from gbdist.training.tree.shrinkage import shrink_tree, shrinks_trees
 
 
 class Booster:
@@ -109,22 +110,24 @@ class Booster:
             self._sampler.complete(draws, iteration, output)
         # Under a schedule, the kernels give each node its whole step.
         is_scheduled = is_schedule(self._params.learning_rate)
-        is_final = not (objective.refitters or is_scheduled)
+        shrinks = shrinks_trees(self._params)
+        is_final = not (objective.refitters or is_scheduled or shrinks)
         tree = self._grower.grow(output, draws, columns, add_to_scores=is_final)
         if is_scheduled:
             tree.nodes["value"] = self._rate * tree.nodes["value"] + 0.0
-        if objective.refitters:
-            self._refit(tree.nodes, iteration, output)
-        elif not is_final:
+        if not (is_final or np.isnan(tree.nodes["value"][0])):
+            if objective.refitters:
+                self._refit(tree.nodes, iteration, output)
+            if shrinks:
+                limit = self._params.max_delta_step or objective.max_step
+                shrink_tree(tree.nodes, self._params, iteration, self._rate, limit, self._monotone)
             self.trainer.add_leaf_values(tree.nodes["value"].copy())
         if not np.isfinite(tree.nodes["value"]).all():
             raise ValueError(objective.overflow_message(iteration))
         return tree
 
     def _refit(self, nodes: np.ndarray, iteration: int, output: int) -> None:
-        if np.isnan(nodes["value"][0]):
-            return
-        trainer, refitter = self.trainer, self._objective.refitters[output]
+        refitter = self._objective.refitters[output]
         # Taking turns keeps the medians of small, even leaves from leaning one way.
         values = refitter.leaf_values(
             self._quantile_finder, nodes["left"] < 0, LEAF_BITS, iteration % 2 == 1
@@ -135,7 +138,6 @@ class Booster:
         if limit := self._params.max_delta_step:
             values = values.clip(-limit, limit)
         set_leaf_values(nodes, self._rate * values, self._monotone)
-        trainer.add_leaf_values(nodes["value"].copy())
 
 
 def _run_records(train: Targets) -> np.ndarray:

@@ -221,6 +221,12 @@ def named_gpus(device: Any) -> tuple[int, ...] | None:
     return gpus
 
 
+def regularization(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value == "auto"):
+        refuse(name, "'auto' or None", value, "For a penalty of your own, set reg_lambda.")
+    return value
+
+
 def launcher(name: str, value: Any) -> str:
     if value not in ("auto", "threads", "processes"):
         hint = "For Dask, pass Dask collections to fit; under torchrun, mpirun or srun, pass comm=."

@@ -88,6 +88,13 @@ class CommonParams:
     max_bin: int = parameter(
         256, Interval(int, 2, 2**16), "int: The most bins of a feature, from 2 to 65536."
     )
+    regularization: Literal["auto"] | None = parameter(
+        None,
+        optional(checks.regularization),
+        '"auto" or None: "auto" sets sampling, penalties, noise in the split search and the '
+        "shrinkage of weak splits from the data's size, shape and task. It leaves alone a "
+        "parameter that is not at its default. `regularization_` has the values.",
+    )
     min_child_weight: float = parameter(
         1.0, NON_NEGATIVE, "float: The least sum of weighted hessians in a leaf."
     )
@@ -249,6 +256,15 @@ class TrainParams(
     recorded: dict[str, Any] = field(default_factory=dict)
     # Names this process's call of `fit`, so that a restart knows a checkpoint lock as its own.
     fit_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # `regularize` sets the rest. docs/learner.md defines them, and the defaults do nothing.
+    split_noise: float = 0.0
+    partition_penalty: float = 0.0
+    thresholds_per_node: int = 0
+    depth_shrinkage: float = 0.0
+    gain_shrinkage: float = 0.0
+    order_noise: float = 0.0
+    hessian_factor: float = 1.0
+    regularized: dict[str, float] | None = None  # Every value that it decides, for the model.
 
     if TYPE_CHECKING:  # The checks narrow these.
         random_state: int

@@ -19,6 +19,7 @@ from gbdist.training.context import WorkerContext
 from gbdist.training.memory import BINS_REMEDY, ROWS_REMEDY, TRAINING_ADVICE
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.prepare.datasets import TrainingData, prepare
+from gbdist.training.prepare.regularization import regularize
 from gbdist.training.progress import BoostingState, Observer
 from gbdist.training.progress_bar import progress_bar
 
@@ -46,6 +47,7 @@ def train_worker(
         upload = stack.enter_context(EarlyUpload(context, config.timeout))
         upload.start(params, shard)
         data = prepare(params, shard, group, context.device, checkpointer.learns_new_levels)
+        params, data = regularize(params, data)
         backend = open_backend(context.device, context.n_threads, group.comm, config.timeout)
         with closing(backend), progress_bar(verbose, params.n_estimators) as bars:
             data = upload.finish(data, backend)
@@ -93,4 +95,5 @@ def _make_model(params: TrainParams, data: TrainingData, state: BoostingState) -
         patience_start=state.patience_start,
         training_digest=state.training_digest,
         baseline=state.baseline,
+        regularization=params.regularized,
     )

@@ -42,11 +42,14 @@ GBDIST_INLINE bool may_split(const TreeRules& rules, const Criterion& c, const T
 // Gives the node its best split if that gains more than gamma, and more than rounding could.
 GBDIST_INLINE bool adopt_split(const Criterion& c, const Split& split, TreeNode* node) {
   if (split.column < 0) return false;
-  const double improvement = split.score - leaf_score(c, node->sums, node->lower, node->upper);
+  const double own = leaf_score(c, node->sums, node->lower, node->upper);
+  const double improvement = split.score - own;
   if (!(improvement > c.gamma && improvement > magnitude(split.score) * c.least_gain)) return false;
   node->split = split;
-  node->improvement = improvement;
-  node->gain = scale_by(improvement, c.hessian_exponent - 2 * c.gradient_exponent);
+  // The split's score may hold noise, which its gain must not.
+  node->improvement = leaf_score(c, split.left, node->lower, node->upper) +
+                      leaf_score(c, node->sums - split.left, node->lower, node->upper) - own;
+  node->gain = scale_by(node->improvement, c.hessian_exponent - 2 * c.gradient_exponent);
   return true;
 }
 

@@ -3,12 +3,23 @@
 #pragma once
 
 #include "common/fixed_point.h"
+#include "common/random.h"
 
 namespace gbdist {
 
 // Added to the difference of a pair's discounts. Far down the list that difference is nearly 0,
 // so without this the trees would learn from a query's first few rows alone.
 constexpr double kDiscountOffset = 0.25;
+
+// The score by which a query's member is put in order: its own, plus triangular noise of up to
+// `width`. Trees then learn from orders near the present one too. The draw is keyed by the score,
+// so that it changes from round to round and is the same on every rank.
+GBDIST_INLINE double ordering_score(double score, i32 member, double width, u64 key) {
+  if (width == 0.0) return score;
+  const u64 bits = draw(key ^ to_bits(score + 0.0), member);
+  const i64 difference = static_cast<i64>(bits >> 32) - static_cast<i64>(bits & 0xffffffffull);
+  return score + width * (static_cast<double>(difference) * 0x1p-32);
+}
 
 // The order of a query: best score first, then the earlier row. Members are in global row order.
 GBDIST_INLINE bool ranks_before(double score, i32 member, double other_score, i32 other_member) {

@@ -67,7 +67,7 @@ constexpr i32 kCategoryWords = 8;
 constexpr i32 kMaxCategoryBins = 32 * kCategoryWords;
 
 struct Split {
-  double score;  // The two children's scores added up, in fixed-point units.
+  double score;  // The two children's scores added up, in fixed-point units, with any noise.
   Sums left;
   i32 column;  // -1 if there is no split.
   i32 bin;     // The last bin that goes left; for categories, the last position in their order.
@@ -104,8 +104,11 @@ struct TreeRules {
   double min_child_weight;
   double max_step;            // Bounds a leaf's value before the learning rate.
   double category_smoothing;  // Hessian added to each category when they are put in order.
-  i64 min_samples_leaf;       // 0 when rows are not counted.
-  i64 wide_range;             // Whether the labels and weights span very many decades.
+  double split_noise;         // See ColumnNoise in split.h, for these three. 0 turns each off.
+  double partition_penalty;
+  i64 thresholds_per_node;
+  i64 min_samples_leaf;  // 0 when rows are not counted.
+  i64 wide_range;        // Whether the labels and weights span very many decades.
   i32 max_depth;
   i32 weight_exponent;  // The weights that kernels see are the user's times 2^weight_exponent.
   i32 monotone;         // Whether any column is constrained.

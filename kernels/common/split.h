@@ -5,9 +5,13 @@
 // left with NaN on the right; and, if the node has NaN in that column, the same with NaN on the
 // left. A categorical column's bins are its non-empty ones, ordered by `category_position`.
 //
+// With noise, a column's ColumnNoise leaves out some b, and candidates are compared by their
+// `noisy_score`.
+//
 // Everything is computed in fixed-point units, so the labels' scale can't overflow a gain.
 #pragma once
 
+#include "common/elementary.h"
 #include "common/fixed_point.h"
 #include "common/random.h"
 
@@ -93,6 +97,42 @@ GBDIST_INLINE bool score_split(const Criterion& c, const Sums& total, double low
   }
   *score = leaf_score(c, left, lower, upper) + leaf_score(c, right, lower, upper);
   return true;
+}
+
+// What chance does to the search of one column at one node. It keeps trees from always taking the
+// split that fits their rows' noise best.
+struct ColumnNoise {
+  double pivot;   // The score that a split must pass to be adopted.
+  double factor;  // On the part of a score above `pivot`. It is in (0, 1], so no score rises.
+  i32 stride;     // The thresholds are after bin `first`, after every stride-th bin from there,
+  i32 first;      // and after the last bin, which parts NaN from the rest.
+};
+
+GBDIST_INLINE bool has_noise(const TreeRules& rules) {
+  return rules.split_noise > 0.0 || rules.partition_penalty > 0.0 || rules.thresholds_per_node > 0;
+}
+
+// The factor is exp(-split_noise * u) for a uniform u. A partition of many levels, which gains more
+// from noise than a threshold does, loses up to `partition_penalty` of what is left.
+GBDIST_INLINE ColumnNoise draw_noise(const TreeRules& rules, const Criterion& c,
+                                     const TreeNode& node, i32 index, const Column& column) {
+  ColumnNoise noise = {0.0, 1.0, 1, 0};
+  if (!has_noise(rules)) return noise;
+  const u64 bits = draw(node.key, (1ull << 42) + index);
+  noise.pivot = leaf_score(c, node.sums, node.lower, node.upper) + c.gamma;
+  noise.factor = portable_exp(-rules.split_noise * (static_cast<double>(bits >> 32) * 0x1p-32));
+  if (column.categorical) {
+    noise.factor *= 1.0 - rules.partition_penalty * (1.0 - 2.0 / larger(column.n_bins, 2));
+  } else if (rules.thresholds_per_node > 0) {
+    noise.stride = larger(column.n_bins / static_cast<i32>(rules.thresholds_per_node), 1);
+    noise.first = static_cast<u32>(bits) % static_cast<u32>(noise.stride);
+  }
+  return noise;
+}
+
+GBDIST_INLINE double noisy_score(const ColumnNoise& noise, double score) {
+  if (noise.factor == 1.0) return score;
+  return smaller(score, noise.pivot + (score - noise.pivot) * noise.factor);
 }
 
 // The fields of a Split that decide which of two is better.

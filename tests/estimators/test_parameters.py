@@ -77,6 +77,7 @@ BAD = {
     "sampling_method": ["goss", None],
     "colsample_bylevel": [0, 1.1],
     "missing": ["NA", True, [-999], 10**400],
+    "regularization": ["Auto", True, 0.5],
     "max_delta_step": [-1, np.inf],
     "margin_intercept": ["yes"],
     "subsample": [0, 1.01],

@@ -217,10 +217,10 @@ class ReferenceLambdaRank:
         queries, (scores, gradients, hessians) = self.queries, self.buffers
         for query in map(slice, queries.starts[:-1], queries.starts[1:]):
             rows, gains = queries.members[query], queries.gains[query]
-            derivatives = losses.lambdarank(
-                scores[0, rows], gains, queries.discounts, queries.depth
-            )
-            gradients[0, rows], hessians[0, rows] = derivatives
+            own = scores[0, rows]
+            noise = queries.order_noise * losses.order_noise(own, queries.noise_key)
+            derivatives = losses.lambdarank(own, gains, queries.discounts, queries.depth, noise)
+            gradients[0, rows], hessians[0, rows] = derivatives * [[1], [queries.hessian_factor]]
 
 
 class ReferenceEvaluator:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gbdist.backends.records import LINKS, LossKind, MetricKind
 from tests.reference import survival
-from tests.reference.arithmetic import exp, log, sigmoid, softmax
+from tests.reference.arithmetic import draw, exp, log, sigmoid, softmax
 
 
 def derivatives(loss, quantiles, y, scores):
@@ -41,9 +41,16 @@ def derivatives(loss, quantiles, y, scores):
     raise ValueError(f"No derivatives for {loss}.")
 
 
-def lambdarank(scores, gains, discounts, depth):
+def order_noise(scores, key):
+    """For each of a query's members, the difference of two uniform draws."""
+    words = (scores + 0.0).view(np.uint64).tolist()
+    halves = (divmod(draw(key ^ word, member), 2**32) for member, word in enumerate(words))
+    return np.array([(high - low) / 2**32 for high, low in halves])
+
+
+def lambdarank(scores, gains, discounts, depth, noise=0.0):
     """The gradients and hessians of one query's members."""
-    order = np.argsort(-scores, kind="stable")
+    order = np.argsort(-(scores + noise), kind="stable")
     scores, gains, discounts = scores[order], gains[order], discounts[: len(order)]
     result = np.zeros((2, len(order)))
     for other in range(len(order)):

@@ -6,14 +6,15 @@ import numpy as np
 
 from gbdist.backends.protocol import GrownTree
 from gbdist.backends.records import MAX_CATEGORY_BINS, TREE_NODE
-from tests.reference.arithmetic import draw, shuffled_position
+from tests.reference.arithmetic import draw, exp, shuffled_position
 
 GRADIENT, HESSIAN, COUNT = range(3)
 
 
 @dataclass
 class Split:
-    score: float
+    score: float  # With any noise.
+    left: np.ndarray  # The sums of the left child.
     column: int
     last: int  # The last bin, or place in the order of categories, that goes left.
     missing_left: bool
@@ -128,11 +129,12 @@ class Tree:
             node = self.nodes[index]
             if split is None:
                 continue
-            improvement = split.score - self.criterion.score(node.sums, node.bounds)
-            if improvement > max(
-                self.criterion.gamma, abs(split.score) * self.criterion.least_gain
-            ):
-                node.split, node.improvement = split, improvement
+            criterion = self.criterion
+            own = criterion.score(node.sums, node.bounds)
+            if split.score - own > max(criterion.gamma, abs(split.score) * criterion.least_gain):
+                halves = split.left, node.sums - split.left
+                node.improvement = sum(criterion.score(each, node.bounds) for each in halves) - own
+                node.split = split
                 self.waiting.append(index)
         self.unsearched = []
 
@@ -170,15 +172,32 @@ class Tree:
         # In the order in which ties are broken: by bin, then NaN on the right first.
         candidates = np.stack(sides, axis=2).reshape(3, -1)
         scores = self.criterion.split_scores(node, candidates, column["monotone"])
+        factor, is_open = self._noise(node, index, len(order))
+        scores[~is_open.repeat(len(sides))] = -np.inf
         if not np.any(scores > -np.inf):
             return None
+        if factor != 1:
+            pivot = self.criterion.score(node.sums, node.bounds) + self.criterion.gamma
+            scores = np.minimum(scores, pivot + (scores - pivot) * factor)
         best = scores.argmax()
         last, missing_left = divmod(best, len(sides))
         if len(sides) == 1:
             missing_left = 2 * int(candidates[HESSIAN, best]) > node.sums[HESSIAN]
         goes_left = np.full(column["n_bins"] + 1, bool(missing_left))
         goes_left[order] = np.arange(len(order)) <= last
-        return Split(scores[best], index, last, bool(missing_left), goes_left)
+        return Split(scores[best], candidates[:, best], index, last, bool(missing_left), goes_left)
+
+    def _noise(self, node, index, n_places):
+        """The factor on the column's gains at this node, and the places that it may be cut at."""
+        rules, column = self.criterion.rules, self.spec.columns[index]
+        high, low = divmod(draw(node.key, 2**42 + index), 2**32)
+        factor, n_bins, stride = exp(-rules.split_noise * (high / 2**32)), int(column["n_bins"]), 1
+        if column["categorical"]:
+            factor *= 1 - rules.partition_penalty * (1 - 2 / max(n_bins, 2))
+        elif rules.thresholds_per_node:
+            stride = max(n_bins // int(rules.thresholds_per_node), 1)
+        places = np.arange(n_places)
+        return factor, (places % stride == low % stride) | (places == n_bins - 1)
 
     def _open(self, index):
         node = self.nodes[index]

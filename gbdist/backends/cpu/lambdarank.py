@@ -18,4 +18,5 @@ class CpuLambdaRank:
     def supply(self, foreign_scores: Floats) -> None:
         queries, (scores, *derivatives) = self._queries, self._buffers
         tables = queries.starts, queries.members, queries.gains, queries.discounts, queries.depth
-        native.rank_queries(self._pool, *tables, scores, foreign_scores, *derivatives)
+        settings = queries.order_noise, queries.noise_key, queries.hessian_factor
+        native.rank_queries(self._pool, *tables, *settings, scores, foreign_scores, *derivatives)

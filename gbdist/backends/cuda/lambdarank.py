@@ -36,6 +36,9 @@ class RankedQueries:
             n_queries=len(queries.starts) - 1,
             n_rows=n_rows,
             depth=queries.depth,
+            order_noise=queries.order_noise,
+            noise_key=queries.noise_key,
+            hessian_factor=queries.hessian_factor,
         )
 
     def shared_scores(self) -> Floats:

@@ -22,6 +22,7 @@ from gbdist.training.memory import TRAINING_ADVICE
 from gbdist.training.metrics.early_stopping import EarlyStopping
 from gbdist.training.params import RunConfig, TrainParams
 from gbdist.training.prepare.datasets import prepare
+from gbdist.training.prepare.regularization import regularize
 from gbdist.training.progress import Observer, RoundState
 from gbdist.training.progress_bar import progress_bar
 from gbdist.training.tree.forest_builder import ForestBuilder
@@ -35,7 +36,8 @@ class _Fold:
     def __init__(
         self, params: TrainParams, shard: Shard, context: WorkerContext, backend: Backend
     ) -> None:
-        self.data = data = prepare(params, shard, context.group, context.device)
+        params, data = regularize(params, prepare(params, shard, context.group, context.device))
+        self._params, self.data = params, data
         binned = bin_rows(params, data, backend)
         self.start, self._columns = initial_state(data), binned.columns
         self.evaluation = Evaluation(params, data, self.start, backend)

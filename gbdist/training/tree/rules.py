@@ -67,11 +67,13 @@ def draw_tree(
         is_kept[features[np.argpartition(keys, kept - 1)[:kept]]] = True
         chosen = chosen[is_kept[columns.features[chosen]]]
     per_level = _share(params.colsample_bylevel, len(chosen))
+    has_noise = params.split_noise or params.thresholds_per_node
+    nodes_draw = has_noise or params.colsample_bynode < 1
     draws = record(
         TREE_DRAWS,
         row_key=key_for(seed, Purpose.ROWS, iteration) if params.subsample < 1 else 0,
         row_threshold=round(params.subsample * 2**32),
-        root_key=key_for(seed, Purpose.NODES, tree) if params.colsample_bynode < 1 else 0,
+        root_key=key_for(seed, Purpose.NODES, tree) if nodes_draw else 0,
         level_key=key_for(seed, Purpose.LEVELS, tree) if params.colsample_bylevel < 1 else 0,
         n_columns=len(chosen),
         columns_per_level=per_level,

@@ -9,6 +9,7 @@
 #include "common/refit.h"
 #include "cpu/bindings/bindings.h"
 #include "cpu/runtime/dispatch.h"
+#include "cpu/train/shrinkage.h"
 
 namespace gbdist {
 namespace {
@@ -151,6 +152,10 @@ void bind_arithmetic(nb::module_& module) {
         add_exactly(terms.data(), terms.size(), limbs.data());
       },
       WithoutGil());
+  module.def(
+      "shrink_values", [](Input<u8> nodes, double decay, double damping, Output<double> values) {
+        shrink_values(records<TreeNode>(nodes), values.size(), decay, damping, values.data());
+      });
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
   module.def("sum_metric", sum_metric, any, any, any, any, optional, any, any, WithoutGil());

@@ -124,14 +124,18 @@ void bind_training(nb::module_& module) {
   module.def(
       "rank_queries",
       [](ThreadPool& pool, Input<i64> starts, Input<i64> members, Input<double> gains,
-         Input<double> discounts, i32 depth, Input<double> scores, Input<double> foreign_scores,
+         Input<double> discounts, i32 depth, double order_noise, u64 noise_key,
+         double hessian_factor, Input<double> scores, Input<double> foreign_scores,
          Output<double> gradients, Output<double> hessians) {
         const Queries queries = {static_cast<i64>(starts.size()) - 1,
                                  starts.data(),
                                  members.data(),
                                  gains.data(),
                                  discounts.data(),
-                                 depth};
+                                 depth,
+                                 order_noise,
+                                 noise_key,
+                                 hessian_factor};
         rank_queries(pool, queries, scores.data(), scores.size(), foreign_scores.data(),
                      gradients.data(), hessians.data());
       },

@@ -13,6 +13,9 @@ struct Queries {
   const double* gains;
   const double* discounts;
   i32 depth;
+  double order_noise;
+  u64 noise_key;
+  double hessian_factor;
 };
 
 // Writes the derivatives of the local rows.

@@ -81,30 +81,48 @@ class SplitScan {
     if (best.column >= 0) raise_cutoff();
   }
 
-  void column(i32 index, const Column& column, const RunningSums& sums) {
+  void column(const TreeRules& rules, i32 index, const Column& column, const RunningSums& sums) {
+    noise_ = draw_noise(rules, c_, node_, index, column);
     const Sums missing = column.has_missing ? sums.only(column.n_bins) : Sums{};
+    aim_cutoff();
     if (column.categorical) return categories(index, column, sums, missing);
     for (i32 missing_left = 0; missing_left <= (missing.hessian > 0); ++missing_left) {
       const Sums start = missing_left ? missing : Sums{};
-      if (!any_may_pass(sums, start)) continue;
       const auto consider = [&](i64 bin) {
         offer(index, column, bin, missing_left, start + sums.at(bin), missing);
       };
+      if (noise_.stride > 1) {
+        const i64 last = column.n_bins - 1;
+        for (i64 bin = noise_.first; bin < last; bin += noise_.stride) {
+          if (may_pass(start + sums.at(bin))) consider(bin);
+        }
+        if (missing.hessian > 0) consider(last);
+        continue;
+      }
+      if (!any_may_pass(sums, start)) continue;
       // The likeliest first, which lifts the cutoff over most others.
       const u64 highest = bound_scores(sums, start, column.n_bins);
       consider(std::find(bounds_, bounds_ + column.n_bins, from_bits(highest)) - bounds_);
       for (i64 bin = 0; bin < column.n_bins; ++bin) {
-        if (bounds_[bin] >= cutoff_) consider(bin);
+        if (bounds_[bin] >= column_cutoff_) consider(bin);
       }
     }
   }
 
  private:
+  // The test of `any_may_pass`, for one candidate.
+  bool may_pass(const Sums& left) const {
+    const Sums right = node_.sums - left;
+    const double a = left.hessian + c_.lambda, b = right.hessian + c_.lambda;
+    const double x = left.gradient, y = right.gradient;
+    return x * x * b + y * y * a >= column_cutoff_ * (a * b);
+  }
+
   // Constraints and the L1 penalty only lower a score, so they can be left out here. At the NaN bin
   // and in the padding nothing is left for the right child.
   bool any_may_pass(const RunningSums& sums, const Sums& start) const {
     const i64 *gradients = sums.planes, *hessians = sums.planes + sums.length;
-    const double lambda = c_.lambda, cutoff = cutoff_;
+    const double lambda = c_.lambda, cutoff = column_cutoff_;
     const auto passes = [=](double x, double left, double y, double right) {
       const double a = left + lambda, b = right + lambda;
       return x * x * b + y * y * a >= cutoff * (a * b);
@@ -200,21 +218,33 @@ class SplitScan {
                      &candidate.score)) {
       return false;
     }
+    candidate.score = noisy_score(noise_, candidate.score);
     const bool repeated = best_.column == index && best_.bin == bin && missing.hessian == 0;
     if (repeated || !is_better(candidate, best_)) return false;
     const i32 settled = settle_missing(node_.sums, left, missing, missing_left);
     best_ = {candidate.score, left, index, bin, settled, 0, {}};
     raise_cutoff();
+    aim_cutoff();
     return true;
   }
 
   void raise_cutoff() { cutoff_ = larger(cutoff_, best_.score - magnitude(best_.score) * kMargin); }
 
+  // Undoes `noisy_score`, less a margin for its rounding, which the division magnifies.
+  void aim_cutoff() {
+    column_cutoff_ = cutoff_;
+    if (noise_.factor == 1.0) return;
+    const double excess = cutoff_ - noise_.pivot - magnitude(cutoff_) * kMargin;
+    column_cutoff_ = larger(cutoff_, noise_.pivot + excess / noise_.factor * (1.0 - kMargin));
+  }
+
   const Criterion& c_;
   const TreeNode& node_;
   Split& best_;
   double* bounds_;
-  double cutoff_;  // A candidate whose bound is lower can't both win and be adopted.
+  ColumnNoise noise_;     // Of the column being searched.
+  double cutoff_;         // A candidate whose bound is lower can't both win and be adopted.
+  double column_cutoff_;  // The same, for a score that this column's noise is still to lower.
 };
 
 }  // namespace
@@ -271,7 +301,7 @@ void SplitFinder::search(i64 task_index, const i32* columns, i32 n_columns, i32 
       for (i32 side = 0; side < 2; ++side) {
         if (live[side] && column_is_allowed(tree.rules, tree.draws, tree.groups, tree.nodes.data(),
                                             task.nodes[side], first_listed + i, index)) {
-          scans[side].column(index, column, {planes[side], length, lanes_ > 2});
+          scans[side].column(tree.rules, index, column, {planes[side], length, lanes_ > 2});
         }
       }
     }

@@ -19,6 +19,9 @@ struct Ranking {
   i64 n_queries;
   i64 n_rows;
   i64 depth;
+  double order_noise;
+  u64 noise_key;
+  double hessian_factor;
 
   GBDIST_INLINE i64 query_of(i64 member) const {
     return last_at_most(member, n_queries, [&](i64 query) { return starts[query]; });
@@ -27,6 +30,10 @@ struct Ranking {
   GBDIST_INLINE double score(i64 member) const {
     const i64 row = members[member];
     return row < n_rows ? scores[row] : foreign_scores[row - n_rows];
+  }
+
+  GBDIST_INLINE double ordering(i64 start, i32 member) const {
+    return ordering_score(score(start + member), member, order_noise, noise_key);
   }
 };
 
@@ -41,13 +48,13 @@ extern "C" __global__ void order_queries(Ranking ranking) {
   for (i64 member = grid_thread(); member < n_members; member += grid_threads()) {
     const i64 query = ranking.query_of(member), start = ranking.starts[query];
     const i32 size = ranking.starts[query + 1] - start;
-    const double score = ranking.score(member);
+    const double own = ranking.ordering(start, member - start);
     i32 place = 0;
     for (i32 other = 0; other < size; ++other) {
-      place += ranks_before(ranking.score(start + other), other, score, member - start);
+      place += ranks_before(ranking.ordering(start, other), other, own, member - start);
     }
     ranking.places[member] = place;
-    ranking.ranked_scores[start + place] = score;
+    ranking.ranked_scores[start + place] = ranking.score(member);
     ranking.ranked_gains[start + place] = ranking.gains[member];
   }
 }
@@ -62,6 +69,6 @@ extern "C" __global__ void rank_queries(Ranking ranking) {
         ranking.ranked_scores + start, ranking.ranked_gains + start, ranking.discounts,
         ranking.starts[query + 1] - start, ranking.places[member], ranking.depth);
     ranking.gradients[row] = d.gradient;
-    ranking.hessians[row] = d.hessian;
+    ranking.hessians[row] = d.hessian * ranking.hessian_factor;
   }
 }

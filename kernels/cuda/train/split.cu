@@ -57,13 +57,16 @@ struct SplitScan {
   Sums missing;
   i32 column;
   i32 monotone;
+  ColumnNoise noise;
+  i32 last_bin;
   SplitCandidate best;
   Sums best_left;
 
   GBDIST_INLINE void consider(const Sums& left, i32 bin, i32 missing_left) {
     SplitCandidate candidate = {0.0, column, bin, missing_left};
-    if (score_split(criterion, total, lower, upper, monotone, left, &candidate.score) &&
-        is_better(candidate, best)) {
+    if (!score_split(criterion, total, lower, upper, monotone, left, &candidate.score)) return;
+    candidate.score = noisy_score(noise, candidate.score);
+    if (is_better(candidate, best)) {
       best = candidate;
       best_left = left;
     }
@@ -78,9 +81,12 @@ struct SplitScan {
     for (i32 i = begin; i < end; ++i) own = own + staged[i];
     Sums left = before + warp_prefix(own, counted) - own;
     for (i32 i = begin; i < end; ++i) {
-      // An empty bin only repeats the candidates of the one before, which win the tie.
-      if (staged[i].hessian == 0 && first + i > 0) continue;
       left = left + staged[i];
+      if (noise.stride > 1) {
+        if ((first + i) % noise.stride != noise.first && first + i != last_bin) continue;
+      } else if (staged[i].hessian == 0 && first + i > 0) {
+        continue;  // An empty bin only repeats the candidates of the one before, which win the tie.
+      }
       consider(left, first + i, 0);
       if (missing.hessian > 0) consider(left + missing, first + i, 1);
     }
@@ -145,8 +151,9 @@ GBDIST_INLINE void search_column(const Tree& tree, const TreeNode& node, i32 ind
                                  const ColumnHistogram& bins, StagedColumn* stage, Split* best) {
   const Column column = tree.columns[index];
   const Sums missing = column.has_missing ? bins[column.n_bins] : Sums{};
-  SplitScan search = {*tree.criterion, node.sums, node.lower,      node.upper,
-                      missing,         index,     column.monotone, kNoSplit};
+  const ColumnNoise noise = draw_noise(tree.rules, *tree.criterion, node, index, column);
+  SplitScan search = {*tree.criterion, node.sums,       node.lower, node.upper,        missing,
+                      index,           column.monotone, noise,      column.n_bins - 1, kNoSplit};
   scan_column(column, bins, stage, &search);
   if (!__any_sync(kAllLanes, is_better(search.best, *best))) return;
   const i32 winner = best_lane(search.best);

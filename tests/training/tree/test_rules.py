@@ -8,6 +8,7 @@ from gbdist.training.tree import rules
 OBJECTIVE = SimpleNamespace(child_weight=0.5, max_step=0.7)
 CONSTRAINTS = SimpleNamespace(monotone=None)
 GIVEN = {"learning_rate": 0.3, "reg_lambda": 2, "reg_alpha": 3, "gamma": 4, "max_depth": 5}
+GIVEN |= {"split_noise": 7, "partition_penalty": 0.5, "thresholds_per_node": 8}
 DERIVED_FROM = {"min_child_weight": 6, "min_samples_leaf": 1, "max_delta_step": None}
 
 

@@ -1,0 +1,15 @@
+// Shrinks the values of a finished tree towards those of their parents. The host does this for the
+// trees of either device, and the result does not depend on how the nodes are numbered.
+#pragma once
+
+#include "common/records.h"
+
+namespace gbdist {
+
+// A split moves its children away from their parent. This writes the `values` that result if each
+// split keeps only decay^depth * gain / (gain + damping * the median gain) of those moves. Most
+// splits of a tree are deep ones, so the median gain is near what noise alone would give.
+void shrink_values(const TreeNode* nodes, i64 n_nodes, double decay, double damping,
+                   double* values);
+
+}  // namespace gbdist
