@@ -55,7 +55,7 @@ gpu-rehearsal: dev system-packages
 benchmark-%: dev data system-packages $(VENV)/.group-benchmarks
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-benchmark-accuracy: accuracy-data
+benchmark-accuracy benchmark-survival: accuracy-data
 
 # Needs Docker. By default it builds for this machine: other processors need QEMU, and far longer.
 wheels: $(VENV)/.group-wheels

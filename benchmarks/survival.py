@@ -27,7 +27,8 @@ Rows = tuple[pd.DataFrame, np.ndarray]
 
 def load(name: str) -> Rows:
     """The features, and the times' bounds. Neither library's AFT takes a time of 0."""
-    frame = pd.read_pickle(_package_file("SurvSet", f"resources/pickles/{name}.pickle"))
+    path = _package_file("SurvSet", f"resources/pickles/{name}.pickle", "accuracy-data")
+    frame = pd.read_pickle(path)
     frame = frame[frame["time"] > 0]
     X = frame.drop(columns=_LEFT_OUT, errors="ignore")
     text = {

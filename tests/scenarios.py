@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor
+from gbdist import GBDistClassifier, GBDistRanker, GBDistRegressor, GBDistSurvival
 from tests.ranks import uneven_shards
 
 COLUMNS = 9
@@ -45,6 +45,26 @@ def _grades(signal, count):
     return np.digitize(signal, np.quantile(signal, np.linspace(0, 1, count + 1)[1:-1]))
 
 
+def _three_targets(signal):
+    return np.column_stack([signal, signal * signal, 10 - np.abs(signal)])
+
+
+def _bounds(signal, with_intervals=True):
+    """Tied times, of which some are censored in each way."""
+    times, kinds = np.ceil(10 * np.exp(signal.clip(-9, 9) / 2)), np.arange(len(signal)) % 7
+    lower, upper = times.copy(), np.where(kinds < 2, np.inf, times)
+    if with_intervals:
+        lower[kinds == 2] = 0
+        upper[kinds == 3] *= 1.5
+        upper[kinds == 4] *= 1 + 1e-6
+    return np.column_stack([lower, upper])
+
+
+def _aft(distribution):
+    parameters = {"aft_distribution": distribution, "aft_scale": 0.7}
+    return GBDistSurvival, parameters, ["concordance", "aft_nll"], _bounds
+
+
 def _regression(objective, metrics, labels=np.asarray, **parameters):
     return GBDistRegressor, {"objective": objective, **parameters}, metrics, labels
 
@@ -61,6 +81,25 @@ OBJECTIVES = {
     "gamma": _regression("gamma", ["gamma_deviance"], lambda s: 0.1 + s * s),
     "tweedie": _regression("tweedie", ["tweedie_deviance"], lambda s: s.clip(0), tweedie_power=1.3),
     "callable": _regression(smooth_absolute_error, ["mae"]),
+    "expectile": _regression("expectile", ["mape", "expectile"], expectile=0.8),
+    "shares": _regression(
+        "cross_entropy", ["pinball", "cross_entropy"], lambda s: (s / 4).clip(0, 1)
+    ),
+    "targets": _regression("squared_error", ["mae", "rmse"], _three_targets),
+    "huber_targets": _regression("huber", ["pinball", "huber"], _three_targets),
+    "labels": (
+        GBDistClassifier,
+        {"scale_pos_weight": 2.5},
+        ["auc", "error", "log_loss"],
+        lambda s: _three_targets(s) > [0, 1, 9],
+    ),
+    **{f"aft_{name}": _aft(name) for name in ("normal", "logistic", "extreme")},
+    "cox": (
+        GBDistSurvival,
+        {"objective": "cox"},
+        ["concordance", "cox_nll"],
+        lambda s: _bounds(s, with_intervals=False),
+    ),
     "binary": (
         GBDistClassifier,
         {},
@@ -70,7 +109,7 @@ OBJECTIVES = {
     "multiclass": (GBDistClassifier, {}, ["error", "log_loss"], lambda s: _grades(s, 3)),
     "ranking": (GBDistRanker, {}, ["map", "map@3", "ndcg", "ndcg@3"], lambda s: _grades(s, 4)),
 }
-SEVERAL_OUTPUTS = ("multiclass", "quantiles")
+SEVERAL_OUTPUTS = ("multiclass", "quantiles", "targets", "huber_targets", "labels")
 
 # The features that are a matter of parameters alone.
 PARAMETERS = {
@@ -182,7 +221,7 @@ class Scenario:
             parameters["margin_intercept"] = True
         if self.evaluates:
             parameters.setdefault("eval_metric", metrics)
-        if kind is GBDistClassifier and "weights" in self:
+        if self.objective in ("binary", "multiclass") and "weights" in self:
             parameters["class_weight"] = "balanced"
         return kind(**parameters | where, random_state=self.seed, verbose=False)
 
@@ -250,8 +289,9 @@ WIDE_RANGE = [
     Scenario("callable", ("faint_giants", "unbounded", "categories")),
     Scenario("binary", ("heavy_giants", "small_steps", "evaluation")),
     Scenario("multiclass", ("heavy_giants", "small_steps", "many_bins")),
-    Scenario("ranking", ("heavy_giants",)),
     Scenario("poisson", ("giant_margins", "by_gradient", "intercept")),
+    Scenario("targets", ("faint_giants", "many_categories")),
+    Scenario("ranking", ("heavy_giants",)),
 ]
 # Features that only some objectives have, or that take another path under some.
 SPECIAL = [
@@ -261,6 +301,10 @@ SPECIAL = [
     Scenario("squared", ("by_gradient", "missing", "min_rows"), n_rows=9000, depth=3),
     Scenario("quantiles", ("by_gradient", "schedule", "weights", "warm_start")),
     Scenario("multiclass", ("by_gradient", "bylevel", "bynode", "best_first")),
+    Scenario("huber_targets", ("weights", "intercept", "many_categories", "schedule")),
+    Scenario("labels", ("weights", "intercept", "many_categories", "by_gradient")),
+    Scenario("aft_normal", ("weights", "intercept", "many_categories", "warm_start")),
+    Scenario("cox", ("weights", "margins", "many_categories", "stopping", "warm_start")),
 ]
 
 
