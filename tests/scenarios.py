@@ -298,6 +298,7 @@ SPECIAL = [
     Scenario("ranking", ("top_heavy", "evaluation")),
     Scenario("ranking", ("all_pairs", "by_gradient")),
     Scenario("ranking", ("own_pairs", "weights", "evaluation")),
+    Scenario("binary", ("ordered", "subsample", "warm_start")),
     Scenario("squared", ("by_gradient", "missing", "min_rows"), n_rows=9000, depth=3),
     Scenario("quantiles", ("by_gradient", "schedule", "weights", "warm_start")),
     Scenario("multiclass", ("by_gradient", "bylevel", "bynode", "best_first")),
