@@ -270,7 +270,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
             Values, classes, ranking scores, times or hazard ratios. Several targets, labels or
             quantiles take a column each, as do the raw scores of more than two classes. It is
-            lazy if X is a Dask collection.
+            lazy if X is on Dask, Spark or Ray.
         """
         form = RAW_SCORES if output_margin else self._predicted()
         return self._score(form, X, base_margin, output_type)
@@ -283,7 +283,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         Parameters
         ----------
         X, base_margin, output_margin
-            As for `predict`, but not Dask collections.
+            As for `predict`, but only rows in memory.
 
         Yields
         ------
@@ -386,7 +386,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         model = self._fitted()
         X, base_margin = self._rows(X, base_margin)
         if engines.is_lazy(X):
-            raise TypeError("Staged predictions need X in memory. Pass X.compute().")
+            raise TypeError("Staged predictions need X in memory. Collect a sample of the rows.")
         if source_kind(X) in STREAMED:
             raise TypeError("Staged predictions need X in memory. Pass a sample of the rows.")
         matrix = self._read(X, _score_bytes(model))

@@ -73,7 +73,7 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         -------
         ndarray of shape (n_samples, n_classes)
             In the order of `classes_`; with several labels, the probability of each. It is lazy
-            if X is a Dask collection.
+            if X is on Dask, Spark or Ray.
         """
         return self._score(self._probabilities(), X, base_margin, output_type)
 
