@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gbdist.model import Model, NewerFormatError
     from gbdist.training.progress import RoundState
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CVResult",
     "DataWarning",
@@ -67,7 +67,7 @@ _MODULE_OF = {
     "from_xgboost": "gbdist.importers",
     "load_model": "gbdist.estimators",
 }
-_SUBPACKAGES = ("distributed", "export", "plot")
+_SUBPACKAGES = ("callbacks", "distributed", "export", "plot")
 
 
 def __getattr__(name: str) -> Any:

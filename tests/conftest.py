@@ -13,7 +13,8 @@ MAY_SKIP = "real GPU"
 # Collected only in a namespace with just loopback, where engines/test_in_namespace.py runs them.
 IN_NAMESPACE = ("tests/engines/ray", "tests/engines/spark")
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For onnxruntime, here and in every child process.
+# For onnxruntime and MLflow, here and in every child process. Optuna has none.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
 
 
 def pytest_addoption(parser):

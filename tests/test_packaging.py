@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkout import ROOT, copy_of_checkout, run, source_files
+from tests.test_docs import code_of
 
 pytestmark = pytest.mark.timeout(900)  # With no objects to reuse, a test compiles everything.
 
@@ -32,6 +33,23 @@ fits = [
 assert fits[0].score(X, X[:, 0] > 0) > 0.95
 assert fits[0].model_.fingerprint() == fits[1].model_.fingerprint()
 print(json.dumps([gbdist.__file__, str(kernels_root())]))
+"""
+
+LOG_MODEL = """
+import json, mlflow, pandas as pd, gbdist
+
+X = pd.DataFrame({"size": range(100), "city": ["Oslo", "Lima", "Pune", None] * 25})
+model = gbdist.GBDistRegressor(n_estimators=5, device="cpu")
+model.fit(X, X["size"] * (X["city"] == "Lima"))
+%s
+folder = mlflow.artifacts.download_artifacts(logged.model_uri, dst_path="deployed")
+print(json.dumps([folder, X.to_dict("list"), model.predict(X).tolist()]))
+"""
+SERVE_MODEL = """
+import json, sys, mlflow.pyfunc, pandas as pd
+
+predicted = mlflow.pyfunc.load_model(".").predict(pd.DataFrame(json.loads(sys.argv[1])))
+print(json.dumps([sys.modules["gbdist"].__file__, predicted.tolist()]))
 """
 
 
@@ -90,11 +108,44 @@ def environment(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("package", [manylinux_wheel, sdist, git_url])
+@pytest.mark.parametrize("package", [sdist, git_url])
 def test_installs_and_trains_outside_the_checkout(package, environment, tmp_path):
+    install_and_train(package(tmp_path / "source"), environment, tmp_path)
+
+
+def test_the_wheel_does_too_and_a_logged_model_carries_it(environment, tmp_path):
+    """One test, so that the wheel is built once."""
+    built = manylinux_wheel(tmp_path / "source")
+    install_and_train(built, environment, tmp_path)
+    deploy_a_logged_model(built, tmp_path)
+
+
+def deploy_a_logged_model(built, folder):
+    (folder / "dist").mkdir()
+    built = built.rename(folder / "dist" / built.name)
+    script = LOG_MODEL % code_of(ROOT / "docs" / "tools.md", "py").strip()
+    store = {"MLFLOW_TRACKING_URI": (folder / "runs").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    output = run(sys.executable, "-c", script, cwd=folder, **store)
+    model, rows, expected = json.loads(output.splitlines()[-1])
+    model, fresh = folder / model, folder / "fresh"
+    built.unlink()
+
+    # Before anything is installed: an index would answer the bare name with another package.
+    required = (model / "requirements.txt").read_text().split()
+    assert [each for each in required if "gbdist" in each] == [f"code/{built.name}"]
+    python = fresh / "bin" / "python"
+    uv("venv", "--python", sys.executable, fresh)
+    uv("pip", "install", "--python", python, "-r", "requirements.txt", cwd=model)
+    output = run(python, "-c", SERVE_MODEL, json.dumps(rows), cwd=model, PYTHONPATH=None)
+    installed, predicted = json.loads(output.splitlines()[-1])
+    assert Path(installed).is_relative_to(fresh) and predicted == expected
+    shutil.rmtree(fresh)
+
+
+def install_and_train(package, environment, tmp_path):
     python = environment / "bin" / "python"
     uv("pip", "uninstall", "--python", python, "gbdist")
-    uv("pip", "install", "--python", python, package(tmp_path / "source"))
+    uv("pip", "install", "--python", python, package)
 
     # That path has no compiler on it.
     variables = {"PATH": python.parent, "PYTHONPATH": None, "PYTHONDONTWRITEBYTECODE": None}

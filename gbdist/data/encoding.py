@@ -15,6 +15,7 @@ from gbdist.data.checks.unseen import check_unseen
 from gbdist.data.columns import FLOATS, CategoricalColumn
 from gbdist.data.deferred import DeferredColumns
 from gbdist.data.device import assemble, value_type
+from gbdist.data.frames import open_records
 from gbdist.data.matrix import DeviceMatrix, Matrix
 from gbdist.data.schema import Schema, abridge
 from gbdist.data.table import MAX_ROWS, Table, read_table
@@ -35,6 +36,7 @@ def to_matrix(X: Any, schema: Schema, owner: str, splits: np.ndarray | None = No
         and schema.missing is None
     ):
         return X
+    X = open_records(X, schema.names) or X
     table = read_table(X, schema.categories, partial(check_columns, schema, owner))
     warn_of_names(table.names, schema, owner)
     check_unseen(table.categories, schema)

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from gbdist.data.columns import (
     read_column,
     to_level,
 )
-from gbdist.data.schema import column_label
+from gbdist.data.schema import abridge, column_label
 
 # A loop in Python over this many rows or levels is faster than a call to the frame's library.
 _FEW = 256
@@ -48,6 +48,8 @@ class Frame:
 
 def open_frame(X: Any) -> Frame | None:
     """None if `X` is not a frame."""
+    if isinstance(X, Frame):
+        return X
     if _is_pandas(X, "DataFrame"):
         return _PandasFrame(X)
     if isinstance(X, list | tuple | np.ndarray):
@@ -62,6 +64,41 @@ def open_frame(X: Any) -> Frame | None:
     if isinstance(frame, narwhals.LazyFrame):
         raise TypeError(f"X is a lazy {type(X).__name__}. Collect it first.")
     return _NarwhalsFrame(frame) if isinstance(frame, narwhals.DataFrame) else None
+
+
+def open_records(X: Any, names: tuple[str, ...] | None) -> Frame | None:
+    """A dict, or a list of dicts, as a frame of the columns `names`; None for anything else."""
+    records = [X] if isinstance(X, Mapping) else X
+    if not (isinstance(records, list | tuple) and records and isinstance(records[0], Mapping)):
+        return None
+    if names is None:
+        raise TypeError(
+            "X holds dicts, but the model was fitted without feature names. Pass a list of rows, "
+            "each with its values in the order of the columns."
+        )
+    return _Records(records, names)
+
+
+class _Records(Frame):
+    def __init__(self, records: Sequence[Any], names: tuple[str, ...]) -> None:
+        self.names, self.shape = names, (len(records), len(names))
+        self._cells = np.empty(self.shape, object)
+        for index, record in enumerate(records):
+            if not isinstance(record, Mapping):
+                raise TypeError(f"Row {index} of X is a {type(record).__name__}, among dicts.")
+            if absent := [name for name in names if name not in record]:
+                raise ValueError(
+                    f"Row {index} of X lacks {abridge(absent)}, and has {abridge(record)}. Give "
+                    "every feature, with None for a missing value."
+                )
+            self._cells[index] = np.fromiter(map(record.__getitem__, names), object, len(names))
+
+    def columns(self, expect_categories: bool, with_order: bool = True) -> Iterator[Column]:
+        for index, values in enumerate(self._cells.T):
+            label = column_label(self.names, index)
+            if isinstance(values[0], list | tuple | np.ndarray):
+                raise TypeError(f"{label} holds a list, but a dict is one row. Make a frame of it.")
+            yield read_column(values, label)
 
 
 def open_series(values: Any) -> np.ndarray | None:

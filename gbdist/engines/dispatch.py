@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gbdist._warnings import warn
@@ -11,6 +12,7 @@ from gbdist.data.sources.dataset import source_kind
 from gbdist.data.sources.opening import open_shard, read_unless_files
 from gbdist.distributed import Communicator
 from gbdist.distributed.environment import warn_if_one_of_many
+from gbdist.engines.caller import for_workers
 from gbdist.engines.cores import thread_count_in
 from gbdist.engines.lazy import is_lazy, require_one_engine, require_release
 from gbdist.engines.limits import check_worker_count
@@ -41,31 +43,32 @@ def fit(
     require_one_engine(shard)
     with reading_progress(config.verbose, Group(None)):
         shard = _open(params, shard)
+    sent = for_workers(config)
+    supervisor = partial(Supervisor, config=config, n_rounds=params.n_estimators)
     if source_kind(shard.train[0]) == "spark":
         from gbdist.engines.spark.engine import SparkEngine
 
-        with closing(SparkEngine(params, config, shard)) as spark:
-            return Supervisor(spark, config.max_restarts, config.verbose, params.n_estimators).run()
+        with closing(SparkEngine(params, sent, shard)) as spark:
+            return supervisor(spark, config.max_restarts).run()
     if source_kind(shard.train[0]) == "ray":
         from gbdist.engines.ray.engine import RayEngine
 
-        ray = RayEngine(params, config, shard)
-        return Supervisor(ray, config.max_restarts, config.verbose, params.n_estimators).run()
+        return supervisor(RayEngine(params, sent, shard), config.max_restarts).run()
     if _holds_collections(shard):
         from gbdist.engines.dask.engine import DaskEngine
 
-        dask = DaskEngine(params, config, shard)
-        return dask.call_or_await(Supervisor(dask, config.max_restarts).run)
+        dask = DaskEngine(params, sent, shard)
+        return dask.call_or_await(supervisor(dask, config.max_restarts).run)
     warn_if_one_of_many()
     shard = read_unless_files(shard, params.categorical_features)
-    ranks = assign_workers(params, config, shard)
-    launcher = choose_launcher(params, config, shard, ranks)
+    ranks = assign_workers(params, sent, shard)
+    launcher = choose_launcher(params, sent, shard, ranks)
     check_worker_count(len(ranks), launcher)
     if launcher == "processes":
         # With "auto", max_restarts would bring threads, so a loss must not recommend it.
         restarts = None if config.launcher == "auto" else config.max_restarts
-        with ProcessEngine.open(params, config, ranks, shard) as processes:
-            return Supervisor(processes, restarts, config.verbose, params.n_estimators).run()
+        with ProcessEngine.open(params, sent, ranks, shard) as processes:
+            return supervisor(processes, restarts).run()
     if config.max_restarts:
         warn(
             "max_restarts has no effect here: a thread can't die without its process. Use "
@@ -74,7 +77,7 @@ def fit(
         config = replace(config, max_restarts=0)
     if len(ranks) == 1:
         return Worker(params, config, ranks[0]).train(shard)
-    return Supervisor(ThreadEngine(params, config, ranks, shard), max_restarts=None).run()
+    return supervisor(ThreadEngine(params, for_workers(config), ranks, shard), None).run()
 
 
 def map_rows(function: Callable[..., Any], X: Any, *more: Any) -> Any:

@@ -21,6 +21,7 @@ from gbdist._resources import memory_limits, read_text
 from gbdist.data.matrix import DeviceMatrix
 from gbdist.data.shard import Shard
 from gbdist.data.table import Table
+from gbdist.engines.caller import ask_caller
 from gbdist.training.params import RunConfig, TrainParams
 
 # A copy of a value from these packages does all that the value does.
@@ -38,7 +39,7 @@ def obstacle_to_processes(
     params: TrainParams, config: RunConfig, shard: Shard, gpus: Iterable[int]
 ) -> str | None:
     """Say how a fit in processes on these GPUs might differ from one on threads, if it might."""
-    if config.callbacks:
+    if any(callback is not ask_caller for callback in config.callbacks or ()):
         return "callbacks run in the caller's process"
     if config.max_restarts:
         return "whether a lost worker is replaced must not depend on the fit's size"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Protocol
 
 from gbdist._warnings import WarningRecord
@@ -28,15 +29,30 @@ class RowsRead:
     total: int | None
 
 
-# A rank's last message is `Finished` or a `Failure`. The others may arrive more than once.
-Message = WarningRecord | JournalEntry | RowsRead | RoundState | Finished | Failure | WorkerLost
+@dataclass(frozen=True)
+class Question:
+    """Rank 0 has ended a round, and waits for the `Answer` of the callbacks in the caller."""
+
+    state: RoundState
+    model: Model | None = None  # The model so far, after the answer `SEND_MODEL`.
+
+
+class Answer(IntEnum):
+    GO_ON = 0
+    STOP = 1
+    SEND_MODEL = 2  # And ask again.
+
+
+# A rank's last message is `Finished` or a `Failure`. A report may arrive more than once.
+Report = WarningRecord | JournalEntry | RowsRead | RoundState
+Message = Report | Question | Finished | Failure | WorkerLost
 Send = Callable[[Message], None]
 
 
 class Engine(Protocol):
     """Runs an `engines.worker.Worker` for each rank of a fit.
 
-    For each attempt, the supervisor calls `start`, then `check` many times, then `stop`, all on
+    For each attempt, the supervisor calls `start`, then `check` and `answer`, then `stop`, all on
     one thread. It alone decides how the attempt ended and whether to make another.
     """
 
@@ -49,6 +65,9 @@ class Engine(Protocol):
 
     def check(self, ranks: Collection[int]) -> None:
         """Raise `WorkerLost` if one of these ranks has died or frozen and can't say so itself."""
+
+    def answer(self, answer: Answer) -> None:
+        """Give rank 0 the answer to its `Question`, without waiting. If it has gone, do nothing."""
 
     def stop(self, error: BaseException | None) -> None:
         """End the attempt promptly, even if `start` raised. `error` is why it failed, if it did."""

@@ -3,52 +3,60 @@
 import math
 import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
 
 from gbdist._warnings import GBDistRuntimeWarning, WarningRecord, WarningSink, at_callers_line
 from gbdist.distributed import DistributedError
 from gbdist.distributed.timeouts import SLICE
+from gbdist.engines.caller import Caller, RunningFit, kept_callbacks
 from gbdist.engines.failures import Failure, WorkerLost
-from gbdist.engines.protocol import Engine, Finished, Message, RowsRead
+from gbdist.engines.protocol import Answer, Engine, Finished, Message, Question, RowsRead
 from gbdist.model.model import Model
 from gbdist.training.checkpoint.journal import Journal, JournalEntry
 from gbdist.training.group import Group
+from gbdist.training.params import RunConfig
 from gbdist.training.progress import RoundState
 from gbdist.training.progress_bar import progress_bar, reading_progress
 
 # Seconds that the other ranks get to report, once one has finished or has lost a peer.
 _GRACE = 2.0
+_SHORTEST_PAUSE = 0.001
 
 
 class Supervisor:
     """Make one for each fit, on the thread that called `fit`, so that warnings point at that call.
 
-    `max_restarts` is None for an engine whose workers cannot be lost without the caller. `verbose`
-    and `n_rounds` are for the progress bar of an engine whose rank 0 sends each round's state.
+    `max_restarts` is None for an engine whose workers cannot be lost without the caller. `config`
+    has the callbacks that run here. It and `n_rounds` also show the progress that rank 0 sends.
     """
 
     def __init__(
         self,
         engine: Engine,
         max_restarts: int | None,
-        verbose: bool | None = False,
+        config: RunConfig | None = None,
         n_rounds: int = 0,
     ) -> None:
         self._engine = engine
         self._max_restarts = max_restarts
-        self._progress_bar = partial(progress_bar, verbose, n_rounds)
-        self._reading_progress = partial(reading_progress, verbose, Group(None))
+        self._config = config = config or RunConfig(verbose=False)
+        self._progress_bar = partial(progress_bar, config.verbose, n_rounds)
+        self._reading_progress = partial(reading_progress, config.verbose, Group(None))
         self._journal = Journal()
         self._issue: WarningSink = at_callers_line()
         self._issued: set[WarningRecord] = set()
 
     def run(self) -> Model:
+        return Caller(self._attempts(), kept_callbacks(self._config), self._config.timeout).serve()
+
+    def _attempts(self) -> RunningFit:
         restarts = 0
         while True:
             try:
-                return self._attempt()
+                yield (yield from self._attempt())
+                return
             except WorkerLost as lost:
                 error = lost.error
             if restarts == (self._max_restarts or 0):
@@ -62,12 +70,12 @@ class Supervisor:
             message = f"Restart {restarts} of {self._max_restarts}, keeping {kept} rounds: {error}"
             self._issue(WarningRecord(message, GBDistRuntimeWarning))
 
-    def _attempt(self) -> Model:
+    def _attempt(self) -> Generator[Question, Answer, Model]:
         inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         try:
             world_size = self._engine.start(self._journal.checkpoint(), inbox.put)
             with self._progress_bar() as bars, self._reading_progress() as show_rows:
-                model = self._collect(inbox, world_size, bars, show_rows)
+                model = yield from self._collect(inbox, world_size, bars, show_rows)
         except BaseException as error:
             self._engine.stop(error.error if isinstance(error, WorkerLost) else error)
             raise
@@ -80,8 +88,8 @@ class Supervisor:
         world_size: int,
         bars: Sequence[Callable[..., None]],
         show_rows: Callable[[int, int | None], None],
-    ) -> Model:
-        """Read messages until the attempt's outcome is known.
+    ) -> Generator[Question, Answer, Model]:
+        """Read messages until the attempt's outcome is known, and yield rank 0's questions.
 
         When a rank fails, the others soon fail too, with a `DistributedError` that is only a
         symptom. The cause is an error of any other type if there is one, and else a lost worker.
@@ -89,16 +97,19 @@ class Supervisor:
         pending, model = set(range(world_size)), None
         losses: list[WorkerLost] = []
         check_at, decide_at = 0.0, math.inf
+        answered_at, shown = -math.inf, -1
         while pending and (time.monotonic() < decide_at or not inbox.empty()):
+            # Some engines get their messages in `check`, and workers that have a question wait.
+            pause = min(SLICE, _SHORTEST_PAUSE + (time.monotonic() - answered_at) / 10)
             if time.monotonic() >= check_at:
                 try:
                     self._engine.check(pending)
                 except WorkerLost as lost:
                     inbox.put(lost)  # Behind the rank's own last messages.
-                check_at = time.monotonic() + SLICE
+                check_at = time.monotonic() + pause
             message, grace = None, math.inf
             with suppress(queue.Empty):
-                message = inbox.get(timeout=SLICE)
+                message = inbox.get(timeout=pause)
             match message:
                 case WarningRecord() if message not in self._issued:
                     self._issued.add(message)
@@ -107,7 +118,11 @@ class Supervisor:
                     self._journal.add(message)
                 case RowsRead():
                     show_rows(message.done, message.total)
-                case RoundState():
+                case Question() if not losses:
+                    self._engine.answer((yield message))
+                    answered_at = check_at = time.monotonic()
+                case RoundState() if message.iteration > shown:
+                    shown = message.iteration
                     for show in bars:
                         show(message, None)
                 case Finished():

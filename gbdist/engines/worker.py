@@ -1,10 +1,11 @@
 """What every engine runs for a rank: join the group, wait for the GPU, train, and report."""
 
 import asyncio
+import queue
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,20 +13,21 @@ import cloudpickle
 
 from gbdist._warnings import WarningRecord, redirect_warnings
 from gbdist.data.shard import Shard
-from gbdist.distributed import DistributedError, init_process_group_async
+from gbdist.distributed import DistributedError, DistributedTimeoutError, init_process_group_async
 from gbdist.distributed.gpu_lock import GpuLock
 from gbdist.distributed.network import LOOPBACK, make_token
 from gbdist.distributed.stores import Store
-from gbdist.distributed.timeouts import SLICE, Timeout, resolve_timeout
+from gbdist.distributed.timeouts import SLICE, Deadline, Timeout, resolve_timeout
+from gbdist.engines.caller import ask_caller
 from gbdist.engines.failures import Failure
-from gbdist.engines.protocol import Finished, RowsRead, Send
+from gbdist.engines.protocol import Answer, Finished, Question, RowsRead, Send
 from gbdist.model.model import Model
 from gbdist.training.context import WorkerContext
 from gbdist.training.cv.worker import cv_worker
 from gbdist.training.group import Group
 from gbdist.training.memory import TRAINING_ADVICE
 from gbdist.training.params import RunConfig, TrainParams
-from gbdist.training.progress import Observer
+from gbdist.training.progress import Observer, RoundState, offered_model
 from gbdist.training.progress_bar import reading_progress
 from gbdist.training.worker import train_worker
 
@@ -37,7 +39,8 @@ def pickle_fit(params: TrainParams, config: RunConfig) -> bytes:
         raise TypeError(
             f"The fit can't be sent to other processes: {error}. Each worker gets a copy of "
             "callbacks, objective and eval_metric, so they must not hold locks, open files or "
-            "connections. Open those inside the function, or use launcher='threads'."
+            "connections. Open those inside the function, or use launcher='threads'. A callback "
+            "that is wrapped in gbdist.callbacks.in_caller is not copied."
         ) from error
 
 
@@ -68,7 +71,7 @@ def new_gpu_lock(timeout: Timeout) -> GpuLock:
 
 
 class Worker:
-    """One rank. An engine calls `run` on a thread with no event loop, and `stop` on any other.
+    """One rank. An engine calls `run` on a thread with no event loop, and the rest on any other.
 
     A rank that is alone, or in the user's own group, needs no engine and only calls `train`.
     """
@@ -82,6 +85,9 @@ class Worker:
         self._comm = context.group.comm
         self._stop_reason: str | None = None
         self._send: Send | None = None
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        if context.rank == 0 and config.callbacks and config.callbacks[-1] is ask_caller:
+            self._config = replace(config, callbacks=(*config.callbacks[:-1], self._ask_caller))
 
     def train(
         self, shard: Shard, report: Send | None = None, observers: Sequence[Observer] = ()
@@ -132,6 +138,30 @@ class Worker:
             self._stop_reason = reason
             if self._comm is not None:
                 self._comm.abort(reason)
+
+    def answer(self, answer: Answer) -> None:
+        self._answers.put(answer)
+
+    def _ask_caller(self, state: RoundState) -> bool:
+        assert self._send is not None
+        # A copy, since a caller in this process offers its own way to the model.
+        self._send(Question(replace(state)))
+        while (answer := self._await_answer()) is Answer.SEND_MODEL:
+            self._send(Question(replace(state), offered_model(state)))
+        return answer is Answer.STOP
+
+    def _await_answer(self) -> Answer:
+        backend = "tcp" if self._context.device is None else "nccl"
+        deadline = Deadline(resolve_timeout(backend, self._config.timeout).total_seconds())
+        while deadline.remaining() > 0:
+            with suppress(queue.Empty):
+                return self._answers.get(timeout=SLICE)
+            self._check()
+            if self._comm is not None:
+                self._comm.check()
+        raise DistributedTimeoutError(
+            f"Timed out after {deadline.seconds:g} s waiting for the callbacks in the caller."
+        )
 
     def _after_batch(self, done: int, total: int | None) -> None:
         self._check()

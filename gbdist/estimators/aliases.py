@@ -1,4 +1,4 @@
-"""Errors that turn the names of XGBoost, LightGBM, CatBoost and scikit-learn into ours."""
+"""The names of XGBoost, LightGBM, CatBoost and scikit-learn: synonyms, and hints at ours."""
 
 import difflib
 import functools
@@ -72,40 +72,56 @@ PARAMETERS = _by_alias(
         "eval_qid": "eval_group",
     }
 )
-OBJECTIVES = _by_alias(
+# Values that mean the same as ours, and are accepted.
+OBJECTIVE_SYNONYMS = _by_alias(
     {
         "squared_error": "reg:squarederror reg:linear regression regression_l2 l2 mse rmse",
         "absolute_error": "reg:absoluteerror regression_l1 l1 mae",
-        "huber": "reg:pseudohubererror",
         "quantile": "reg:quantileerror multiquantile",
         "poisson": "count:poisson",
         "gamma": "reg:gamma",
         "tweedie": "reg:tweedie",
         "expectile": "reg:expectileerror",
         "cross_entropy": "reg:logistic xentropy crossentropy",
-        "aft": "survival:aft survivalaft",
-        "cox": "survival:cox coxph",
+        "aft": "survival:aft",
         "log_loss": "binary:logistic multi:softprob multi:softmax binary multiclass logloss",
+    }
+)
+METRIC_SYNONYMS = _by_alias(
+    {
+        "rmse": "l2_root root_mean_squared_error",
+        "mae": "l1 mean_absolute_error",
+        "pinball": "quantile",
+        "gamma_deviance": "gamma-deviance",
+        "log_loss": "logloss mlogloss binary_logloss multi_logloss",
+        "error": "merror binary_error multi_error",
+        "cross_entropy": "xentropy",
+        "auc": "roc_auc",
+        "average_precision": "aucpr prauc",
+    }
+)
+# With the near relatives, which differ in their formula, scale, sign or labels, and get a hint.
+OBJECTIVES = OBJECTIVE_SYNONYMS | _by_alias(
+    {
+        "huber": "reg:pseudohubererror",
+        "aft": "survivalaft",
+        "cox": "survival:cox coxph",
         "lambdarank": "rank:ndcg rank:pairwise rank:map rank_xendcg yetirank",
     }
 )
-METRICS = _by_alias(
+METRICS = METRIC_SYNONYMS | _by_alias(
     {
-        "rmse": "l2 mse l2_root neg_root_mean_squared_error neg_mean_squared_error",
-        "mae": "l1 neg_mean_absolute_error",
-        "pinball": "quantile",
+        "rmse": "l2 mse neg_root_mean_squared_error neg_mean_squared_error",
+        "mae": "neg_mean_absolute_error",
         "huber": "mphe",
         "poisson_deviance": "poisson poisson-nloglik",
-        "gamma_deviance": "gamma gamma-deviance gamma-nloglik",
+        "gamma_deviance": "gamma gamma-nloglik",
         "tweedie_deviance": "tweedie tweedie-nloglik",
-        "log_loss": "logloss mlogloss binary_logloss multi_logloss neg_log_loss",
-        "error": "merror binary_error multi_error accuracy",
+        "log_loss": "neg_log_loss",
+        "error": "accuracy",
         "mape": "neg_mean_absolute_percentage_error",
-        "cross_entropy": "xentropy",
         "aft_nll": "aft-nloglik",
         "cox_nll": "cox-nloglik",
-        "auc": "roc_auc",
-        "average_precision": "aucpr prauc",
         "map": "mean_average_precision",
     }
 )
@@ -135,7 +151,7 @@ _ADVICE = _for_each_name(
         "ndcg_exp_gain label_gain": (
             "Give 'exponential' or 'linear'. For other gains, pass them as y with 'linear'."
         ),
-        "verbosity silent logging_level verbose_eval": "Give True or False.",
+        "verbosity silent logging_level verbose_eval": "Give True, False or a number of rounds.",
         "device_type task_type gpu_id gpu_device_id devices": (
             "Give 'cpu', 'cuda', or a GPU such as 'cuda:1'."
         ),
@@ -196,6 +212,38 @@ _HOMES = _by_alias(
         "a parameter of GBDistRegressor": "quantile tweedie_power huber_delta expectile",
         "a parameter of GBDistSurvival": "aft_distribution aft_scale",
         "a parameter of GBDistRanker": "ndcg_gain truncation_level",
+    }
+)
+
+# The methods and attributes of other libraries' models.
+ATTRIBUTES = _for_each_name(
+    {
+        "best_iteration get_best_iteration": "In gbdist, use best_iteration_, which counts from 0.",
+        "best_ntree_limit": "In gbdist, use best_iteration_ + 1. Predictions stop there anyway.",
+        "best_score get_best_score": "In gbdist, use best_score_.",
+        "evals_result get_evals_result validation_score_ train_score_": (
+            "In gbdist, use evals_result_, which has the metrics of each eval set."
+        ),
+        "get_booster booster_": (
+            "The estimator itself has predict, importances, tree_table and save_model. For a "
+            "model that XGBoost can load, use gbdist.export.to_xgboost."
+        ),
+        "get_score get_fscore feature_importance get_feature_importance": (
+            "In gbdist, use importances(kind), or feature_importances_."
+        ),
+        "trees_to_dataframe get_dump dump_model model_to_string": "In gbdist, use tree_table().",
+        "load_model": "In gbdist, call gbdist.load_model(path), which returns an estimator.",
+        "save_raw save": "In gbdist, use save_model(path).",
+        "feature_names feature_name feature_name_ feature_names_": (
+            "In gbdist, use feature_names_in_."
+        ),
+        "n_features_ num_features num_feature": "In gbdist, use n_features_in_.",
+        "n_classes_": "In gbdist, use len(classes_).",
+        "n_estimators_ num_boosted_rounds get_num_boosting_rounds current_iteration num_trees "
+        "tree_count_": "In gbdist, n_iter_ is the number of rounds that were trained.",
+        "get_xgb_params get_all_params": "In gbdist, use get_params().",
+        "inplace_predict": "In gbdist, use predict, which takes arrays and frames as they are.",
+        "calc_leaf_indexes": "In gbdist, use apply(X).",
     }
 )
 

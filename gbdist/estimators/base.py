@@ -1,17 +1,15 @@
 """What the estimators share: their parameters, the fit, and the use of its model."""
 
 import mmap
-import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import partial
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from gbdist import engines
@@ -31,10 +29,12 @@ from gbdist.distributed import Communicator
 from gbdist.estimators import pickling, saved_settings, streaming
 from gbdist.estimators.aliases import explaining_unknown_names, refuse_unknown
 from gbdist.estimators.arguments import given_rows, make_shard
+from gbdist.estimators.attributes import FittedAttributes
 from gbdist.estimators.fit_parameters import make_run_config, make_train_params
 from gbdist.estimators.output_type import OutputType, gpu_for
-from gbdist.model import file, inspection
-from gbdist.model.model import History, Model, Task
+from gbdist.model import inspection
+from gbdist.model.inspection import IterationRange
+from gbdist.model.model import Model, Task
 from gbdist.model.results import RAW_SCORES, ResultForm
 from gbdist.training.agreement import shared_errors, warning_once
 from gbdist.training.group import Group
@@ -47,17 +47,12 @@ _PREDICTION_ADVICE = ShortageAdvice(
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
+class GBDistEstimator(FittedAttributes, BaseEstimator, RunConfig, CommonParams):
     """The base of the estimators. It inherits its parameters from their declarations."""
 
     _task: ClassVar[Task]
 
     objective: str | Callable[..., Any]
-
-    if TYPE_CHECKING:
-
-        def __post_init__(self) -> None:
-            self.model_: Model
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. One under another library's name is an error that gives ours.
@@ -101,6 +96,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         base_margin: Any = None,
         base_margin_eval_set: Any = None,
         comm: Communicator | None = None,
+        verbose: bool | int | None = None,
     ) -> Self:
         """Train the model. If it fails, the estimator keeps the model that it had.
 
@@ -124,6 +120,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         comm : gbdist.distributed.Communicator, optional
             Makes the other arguments this rank's shard. The data set is the shards in rank
             order, and every rank gets the model.
+        verbose : bool or int, optional
+            Replaces the estimator's `verbose` for this fit.
 
         Returns
         -------
@@ -131,9 +129,10 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             With an asynchronous Dask client, an awaitable of it.
         """
         train = Part(X, y, sample_weight, base_margin)
-        return self._fit(train, comm, eval_set, sample_weight_eval_set, base_margin_eval_set)
+        evals = (eval_set, sample_weight_eval_set, base_margin_eval_set)
+        return self._fit(train, comm, *evals, verbose=verbose)
 
-    def _fit(self, train: Part, comm: Communicator | None, *evals: Any) -> Any:
+    def _fit(self, train: Part, comm: Communicator | None, *evals: Any, verbose: Any) -> Any:
         if not isinstance(comm, Communicator | None):
             raise TypeError(
                 "comm must be a communicator from gbdist.distributed.init_process_group; "
@@ -145,7 +144,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
                 given = {field.name: getattr(self, field.name) for field in fields(self)}
                 given = saved_settings.for_new_fit(given)
                 params = make_train_params(self._task, given, vars(self).get("model_"))
-                config = make_run_config(given)
+                config = make_run_config(given if verbose is None else given | {"verbose": verbose})
                 shard = make_shard(train, *evals)
             model = engines.fit(params, config, shard, comm)
         return self._keep_later(model) if isawaitable(model) else self._keep(model)
@@ -157,92 +156,6 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
     async def _keep_later(self, model: Awaitable[Model]) -> Self:
         return self._keep(await model)
 
-    def _fitted(self) -> Model:
-        try:
-            return self.model_
-        except AttributeError:
-            raise NotFittedError(
-                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
-            ) from None
-
-    @property
-    def n_features_in_(self) -> int:
-        """The number of columns of X."""
-        return self._fitted().schema.n_features
-
-    @property
-    def feature_names_in_(self) -> np.ndarray:
-        """The names of those columns, if X had any."""
-        names = self._fitted().schema.names
-        if names is None:
-            raise AttributeError("There is no feature_names_in_, because X had no column names.")
-        return np.array(names, object)
-
-    @property
-    def n_iter_(self) -> int:
-        """The number of rounds that were trained, with those after the best."""
-        return self._fitted().forest.n_rounds
-
-    @property
-    def best_iteration_(self) -> int:
-        """The last round that predictions use, from 0: with early stopping, the best."""
-        return self._fitted().n_rounds - 1
-
-    @property
-    def evals_result_(self) -> History:
-        """``evals_result_["validation_0"][metric]`` lists the metric after each round."""
-        return {
-            name: {metric: list(values) for metric, values in metrics.items()}
-            for name, metrics in self._fitted().history.items()
-        }
-
-    @property
-    def regularization_(self) -> dict[str, float]:
-        """The values that the last fit used under ``regularization="auto"``; otherwise empty."""
-        return dict(self._fitted().regularization or {})
-
-    @property
-    def feature_importances_(self) -> Floats:
-        """Each feature's share of the total gain."""
-        return self.importances()
-
-    def importances(self, kind: Literal["gain", "cover", "count"] = "gain") -> Floats:
-        """Measure how much the model uses each feature.
-
-        Parameters
-        ----------
-        kind : {"gain", "cover", "count"}, default="gain"
-            What to add up over a feature's splits: the fall in loss, the hessian of the rows
-            that reach them, or 1 for each.
-
-        Returns
-        -------
-        ndarray of shape (n_features,)
-            Shares that sum to 1, or zeros if there is no split.
-        """
-        return inspection.importances(self._fitted(), kind)
-
-    def tree_table(self) -> dict[str, Any]:
-        """List the nodes of all trees up to the best round.
-
-        Returns
-        -------
-        dict
-            Columns of equal length, with a row for each node, for ``pandas.DataFrame`` or
-            ``polars.DataFrame``.
-        """
-        return inspection.tree_table(self._fitted())
-
-    def save_model(self, path: str | os.PathLike[str]) -> None:
-        """Write the model and the parameters of its fit, atomically, for `gbdist.load_model`.
-
-        Parameters
-        ----------
-        path : str or path-like
-            The file. It holds no code, so a callable parameter is kept only by name.
-        """
-        file.save(self._fitted(), path)
-
     def predict(
         self,
         X: Any,
@@ -250,13 +163,15 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         base_margin: Any = None,
         output_margin: bool = False,
         output_type: OutputType = "numpy",
+        iteration_range: IterationRange = None,
     ) -> Any:
         """Predict from the trees up to the best round.
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array, Dask collection or Dataset
+        X : array, frame, sparse matrix, device array, Dask collection, Dataset or records
             With the columns of the fit. A category that the fit never saw counts as missing.
+            A record is a dict from each column's name to its value; give one, or a list.
         base_margin : array-like of shape (n_samples,) or (n_samples, n_outputs), optional
             Raw scores to start from.
         output_margin : bool, default=False
@@ -264,6 +179,9 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         output_type : {"numpy", "cupy"}, default="numpy"
             With "cupy" the result stays on the GPU that computed it, as a CuPy array that is
             ready for any stream. That needs X in memory, and classes that are not text.
+        iteration_range : (int, int), optional
+            Use the rounds from the first number up to, but without, the second, on top of the
+            starting score. They may go past the best round. An end of 0 means through the best.
 
         Returns
         -------
@@ -273,7 +191,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             lazy if X is on Dask, Spark or Ray.
         """
         form = RAW_SCORES if output_margin else self._predicted()
-        return self._score(form, X, base_margin, output_type)
+        return self._of_rounds(iteration_range)._score(form, X, base_margin, output_type)
 
     def staged_predict(
         self, X: Any, *, base_margin: Any = None, output_margin: bool = False
@@ -292,12 +210,12 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         """
         return self._stages(RAW_SCORES if output_margin else self._predicted(), X, base_margin)
 
-    def apply(self, X: Any) -> Any:
+    def apply(self, X: Any, *, iteration_range: IterationRange = None) -> Any:
         """Find the leaf of each row in each tree.
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array, Dask collection or Dataset
+        X, iteration_range
             As for `predict`.
 
         Returns
@@ -305,6 +223,8 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         ndarray of shape (n_samples, n_trees)
             Node numbers, as in `tree_table`. Tree ``t`` adds to output ``t % n_outputs``.
         """
+        if iteration_range is not None:
+            return self._of_rounds(iteration_range).apply(X)
         model = self._fitted()
         X, _ = self._rows(X)
         if engines.is_lazy(X):
@@ -315,12 +235,12 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
             return backend.apply(model.best_forest, matrix)
 
-    def shap_values(self, X: Any) -> Any:
+    def shap_values(self, X: Any, *, iteration_range: IterationRange = None) -> Any:
         """Divide each row's raw score among its features, by exact TreeSHAP.
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array, Dask collection or Dataset
+        X, iteration_range
             As for `predict`.
 
         Returns
@@ -328,14 +248,14 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         ndarray of shape (n_samples, n_features + 1) or (n_samples, n_outputs, n_features + 1)
             The last column is the bias. A row sums to ``predict(X, output_margin=True)``.
         """
-        return self._explain(X, interactions=False)
+        return self._of_rounds(iteration_range)._explain(X, interactions=False)
 
-    def shap_interaction_values(self, X: Any) -> Any:
+    def shap_interaction_values(self, X: Any, *, iteration_range: IterationRange = None) -> Any:
         """Divide each SHAP value among the feature's pairs with the others, exactly.
 
         Parameters
         ----------
-        X : array, frame, sparse matrix, device array, Dask collection or Dataset
+        X, iteration_range
             As for `predict`.
 
         Returns
@@ -344,7 +264,7 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
             With several outputs, their axis comes second. Each matrix is symmetric, with the main
             effects and then the bias on its diagonal. Its rows sum to `shap_values`.
         """
-        return self._explain(X, interactions=True)
+        return self._of_rounds(iteration_range)._explain(X, interactions=True)
 
     def _explain(self, X: Any, interactions: bool) -> Any:
         model, of_part = self._fitted(), partial(self._explain, interactions=interactions)
@@ -360,6 +280,15 @@ class GBDistEstimator(BaseEstimator, RunConfig, CommonParams):
         with _PREDICTION_ADVICE, self._backend(X, matrix) as backend:
             values = backend.shap_values(model.best_forest, matrix, interactions)
         return values[:, 0] if model.forest.n_outputs == 1 else values
+
+    def _of_rounds(self, iteration_range: IterationRange) -> Self:
+        """An estimator that predicts from only these rounds."""
+        if iteration_range is None:
+            return self
+        model = inspection.of_rounds(self._fitted(), iteration_range)
+        other = object.__new__(type(self))
+        other.__dict__ = {**vars(self), "model_": model}
+        return other
 
     def _predicted(self) -> ResultForm:
         return ResultForm(self._fitted().link)

@@ -14,6 +14,7 @@ from gbdist.estimators.base import GBDistEstimator
 from gbdist.estimators.docstrings import public_estimator
 from gbdist.estimators.output_type import OutputType
 from gbdist.estimators.streaming import predict_for_score
+from gbdist.model.inspection import IterationRange
 from gbdist.model.results import RAW_SCORES, ResultForm
 from gbdist.training.params import ClassificationParams
 
@@ -60,13 +61,18 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         return classes if model.n_targets == 1 else np.tile(classes, (model.n_targets, 1))
 
     def predict_proba(
-        self, X: Any, *, base_margin: Any = None, output_type: OutputType = "numpy"
+        self,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        output_type: OutputType = "numpy",
+        iteration_range: IterationRange = None,
     ) -> Any:
         """Predict the probability of each class.
 
         Parameters
         ----------
-        X, base_margin, output_type
+        X, base_margin, output_type, iteration_range
             As for `predict`.
 
         Returns
@@ -75,16 +81,23 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
             In the order of `classes_`; with several labels, the probability of each. It is lazy
             if X is on Dask, Spark or Ray.
         """
-        return self._score(self._probabilities(), X, base_margin, output_type)
+        return self._of_rounds(iteration_range)._score(
+            self._probabilities(), X, base_margin, output_type
+        )
 
     def decision_function(
-        self, X: Any, *, base_margin: Any = None, output_type: OutputType = "numpy"
+        self,
+        X: Any,
+        *,
+        base_margin: Any = None,
+        output_type: OutputType = "numpy",
+        iteration_range: IterationRange = None,
     ) -> Any:
         """Compute the raw scores.
 
         Parameters
         ----------
-        X, base_margin, output_type
+        X, base_margin, output_type, iteration_range
             As for `predict`.
 
         Returns
@@ -92,7 +105,7 @@ class GBDistClassifier(ClassifierMixin, ClassificationParams, GBDistEstimator):
         ndarray of shape (n_samples,) or (n_samples, n_classes)
             For two classes, the log-odds of the second.
         """
-        return self._score(RAW_SCORES, X, base_margin, output_type)
+        return self._of_rounds(iteration_range)._score(RAW_SCORES, X, base_margin, output_type)
 
     def staged_predict_proba(self, X: Any, *, base_margin: Any = None) -> Iterator[np.ndarray]:
         """Predict the probabilities after each round, up to the best.

@@ -20,6 +20,8 @@ n_iter_ : int
     The number of rounds that were trained.
 best_iteration_ : int
     The last round that predictions use, from 0.
+best_score_ : float
+    The last metric on the last eval set in that round, if there was an eval set.
 evals_result_ : dict
     ``evals_result_["validation_0"][metric]`` lists the metric after each round.
 regularization_ : dict

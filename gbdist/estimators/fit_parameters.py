@@ -26,7 +26,14 @@ from gbdist.training.params import (
 
 def make_train_params(task: Task, given: Mapping[str, Any], fitted: Model | None) -> TrainParams:
     """`fitted` is the model that a warm start would continue."""
+    objective = _synonym(given["objective"], aliases.OBJECTIVE_SYNONYMS)
+    if isinstance(objective, str) and objective in objective_names(task):
+        given = {**given, "objective": objective}
     values = check_values(TrainParams, given)
+    if spelled := values["eval_metric"]:
+        values["eval_metric"] = ours = tuple(_synonym(m, aliases.METRIC_SYNONYMS) for m in spelled)
+        pairs = zip(ours, spelled, strict=True)
+        values["metric_spellings"] = {our: their for our, their in pairs if our is not their}
     seed = None if given["random_state"] is None else values["random_state"]
     normal = {"random_state": seed, "missing": values["missing"], "callbacks": None}
     params = TrainParams(
@@ -101,9 +108,13 @@ def _warn_of_idle_parameters(params: TrainParams) -> None:
         )
 
 
+def _synonym(value: Any, ours: Mapping[str, str]) -> Any:
+    return ours.get(value.lower(), value) if isinstance(value, str) else value
+
+
 def _hint(value: Any, ours: Mapping[str, str]) -> str:
     if isinstance(value, str) and value.lower() in ours:
-        return f"In gbdist, that is {ours[value.lower()]!r}."
+        return f"The nearest in gbdist is {ours[value.lower()]!r}."
     return hint_if_only_named(value)
 
 

@@ -1,13 +1,14 @@
 """From a model file back to an estimator."""
 
 import os
+from typing import Any
 
 from gbdist.estimators import saved_settings
 from gbdist.estimators.classifier import GBDistClassifier
 from gbdist.estimators.ranker import GBDistRanker
 from gbdist.estimators.regressor import GBDistRegressor
 from gbdist.estimators.survival import GBDistSurvival
-from gbdist.model import file
+from gbdist.model import Model, file
 
 _BY_TASK = {
     kind._task: kind for kind in (GBDistRegressor, GBDistClassifier, GBDistRanker, GBDistSurvival)
@@ -35,7 +36,11 @@ def load_model(
     ValueError
         If the file is not a model, or is truncated, altered or of a newer format.
     """
-    model = file.load(path)
+    return estimator_of(file.load(path))
+
+
+def estimator_of(model: Model) -> Any:
+    """A fitted estimator with the parameters that the model records."""
     estimator = _BY_TASK[model.task]()
     known = estimator.get_params()
     parameters = saved_settings.mark(model.parameters)

@@ -60,6 +60,7 @@ class GBDistRanker(GBDistEstimator, RankingParams):
         base_margin: Any = None,
         base_margin_eval_set: Any = None,
         comm: Communicator | None = None,
+        verbose: bool | int | None = None,
     ) -> Self:
         """Train the model. If it fails, the estimator keeps the model that it had.
 
@@ -77,7 +78,7 @@ class GBDistRanker(GBDistEstimator, RankingParams):
             Rows to score after each round. The last set decides early stopping.
         eval_qid : list of array-like, optional
             The queries of each eval set.
-        sample_weight_eval_set, base_margin, base_margin_eval_set, comm
+        sample_weight_eval_set, base_margin, base_margin_eval_set, comm, verbose
             As for `GBDistRegressor.fit`.
 
         Returns
@@ -87,7 +88,7 @@ class GBDistRanker(GBDistEstimator, RankingParams):
         """
         train = Part(X, y, sample_weight, base_margin, qid)
         evals = (eval_set, sample_weight_eval_set, base_margin_eval_set, eval_qid)
-        return self._fit(train, comm, *evals)
+        return self._fit(train, comm, *evals, verbose=verbose)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, *, qid: Any = None) -> float:
         """Compute the mean NDCG of the queries, as the metric "ndcg" does.

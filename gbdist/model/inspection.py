@@ -1,6 +1,8 @@
 """What the trees say without any data: importances, and the nodes as a table."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from gbdist.model.forest import Forest
 from gbdist.model.model import Model
 
 IMPORTANCE_KINDS = ("gain", "cover", "count")
+
+IterationRange = tuple[int, int] | None
 
 
 def importances(model: Model, kind: str = "gain") -> NDArray[np.float64]:
@@ -34,6 +38,25 @@ def importances(model: Model, kind: str = "gain") -> NDArray[np.float64]:
 def stages(model: Model) -> Iterator[Forest]:
     """Each round up to the best as a forest, to be predicted on top of the scores before it."""
     return (model.forest.rounds(index, index + 1) for index in range(model.n_rounds))
+
+
+def of_rounds(model: Model, iteration_range: Any) -> Model:
+    """The model with only these rounds, for predictions. An end of 0 is after the best round."""
+    total = model.forest.n_rounds
+    match iteration_range:
+        case [Integral() as first, Integral() as end]:
+            start, stop = int(first), int(end) or model.n_rounds
+            if (start, stop) == (0, model.n_rounds):
+                return model  # Backends have its forest ready.
+            if 0 <= start < stop <= total:
+                forest = model.forest.rounds(start, stop)
+                return replace(
+                    model, forest=forest, history={}, best_iteration=None, patience_start=0
+                )
+    raise ValueError(
+        f"iteration_range must be two integers with 0 <= first < end <= {total}, the number of "
+        f"rounds that were trained; got {iteration_range!r}."
+    )
 
 
 def left_levels(model: Model, forest: Forest, node: np.void) -> tuple[Level, ...]:

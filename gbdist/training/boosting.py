@@ -1,6 +1,6 @@
 """The round loop, which every rank of a fit runs in step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +8,20 @@ import numpy as np
 from gbdist._warnings import warn
 from gbdist.backends.protocol import Backend
 from gbdist.model.forest import Forest
+from gbdist.model.model import Model
 from gbdist.training.binning.passes import BinningResult
 from gbdist.training.booster import Booster
 from gbdist.training.diagnosis import find_fault
 from gbdist.training.evaluation import Evaluation
+from gbdist.training.group import Group
 from gbdist.training.params import TrainParams
 from gbdist.training.prepare.datasets import TrainingData
-from gbdist.training.progress import BoostingState, Callback, Observer, RoundState
+from gbdist.training.progress import BoostingState, Callback, Observer, RoundState, offering_model
 from gbdist.training.survival.baseline import find_baseline
 from gbdist.training.tree.forest_builder import ForestBuilder
 from gbdist.training.warm_start import find_patience_start, training_digest, why_nothing_was_gained
+
+_WANTS_MODEL = 2  # A rank's vote after a round is this, or whether to stop.
 
 
 def boost(
@@ -28,11 +32,13 @@ def boost(
     start: BoostingState | None = None,
     callbacks: Sequence[Callback] = (),
     observers: Sequence[Observer] = (),
+    make_model: Callable[[BoostingState], Model] | None = None,
 ) -> BoostingState:
     """Train on all ranks' rows until there are `n_estimators` rounds or the fit is stopped.
 
     Every rank returns the same state. Going on from a `start` that any group reached on the same
     rows gives what an unbroken fit would; `binned` must hold the rows' scores under its trees.
+    `make_model` is for callbacks that read the model so far.
     """
     objective, group = data.objective, data.group
     start = start or initial_state(data)
@@ -49,6 +55,10 @@ def boost(
         best = evaluation.best_iteration
         return BoostingState(forest, objective.link, history, best, stopped, patience_start)
 
+    def model_so_far() -> Model:
+        assert make_model is not None
+        return make_model(state_so_far())
+
     for iteration in range(start.forest.n_rounds, params.n_estimators):
         if stopped or evaluation.has_stopped:
             break
@@ -56,7 +66,7 @@ def boost(
         metrics = evaluation.add_round(builder.last_round()) if data.evals else {}
         state = RoundState(iteration, group.rank, metrics)
         if any_callbacks:
-            stopped = group.any(run_callbacks(callbacks, state))
+            stopped = _agree_to_stop(group, callbacks, state, model_so_far)
         for observer in observers:
             observer(state, state_so_far)
 
@@ -76,6 +86,25 @@ def boost(
     if fault := find_fault(result.forest, judged, data, binned.columns, booster.trainer):
         warn(fault)
     return result
+
+
+def _agree_to_stop(
+    group: Group, callbacks: Sequence[Callback], state: RoundState, model: Callable[[], Model]
+) -> bool:
+    """Run the callbacks. Making the model takes all ranks, so one that wants it votes for that."""
+
+    def highest(vote: int) -> int:
+        return int(group.allreduce(np.array([vote], np.int64), "max")[0])
+
+    def ask_for_model() -> Model:
+        highest(_WANTS_MODEL)
+        return model()
+
+    with offering_model(state, ask_for_model):
+        stop = run_callbacks(callbacks, state)
+    while (outcome := highest(stop)) == _WANTS_MODEL:
+        model()
+    return bool(outcome)
 
 
 def run_callbacks(callbacks: Sequence[Callback], state: RoundState) -> bool:

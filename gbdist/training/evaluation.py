@@ -55,7 +55,7 @@ class Evaluation:
         """Take over the history if it ends where these sets and metrics stand, else redo it."""
         forest = start.forest
         latest = self._score(forest)
-        curves = [start.history.get(name, {}).get(each.name, []) for name, each in self._metrics]
+        curves = [start.history.get(name, {}).get(self._key(m), []) for name, m in self._metrics]
         if all(len(curve) == forest.n_rounds for curve in curves) and np.array_equal(
             latest, [curve[-1] for curve in curves], equal_nan=True
         ):
@@ -72,7 +72,7 @@ class Evaluation:
         self._record(values)
         latest: dict[str, dict[str, float]] = {rows.name: {} for rows in self._sets}
         for (name, metric), value in zip(self._metrics, values, strict=True):
-            latest[name][metric.name] = value
+            latest[name][self._key(metric)] = value
         return latest
 
     def _score(self, trees: Forest) -> list[float]:
@@ -80,8 +80,11 @@ class Evaluation:
             rows.evaluator.add_trees(trees)
         values = measure([metric for _, metric in self._metrics], self._group)
         if not self._rounds:
-            check_distinct([each.name for name, each in self._metrics if name == "validation_0"])
+            check_distinct([self._key(m) for name, m in self._metrics if name == "validation_0"])
         return values
+
+    def _key(self, metric: Metric) -> str:
+        return self._params.metric_spellings.get(metric.name, metric.name)
 
     def _record(self, values: list[float]) -> None:
         self._stopping.add(self.loss_of(values[-1]))
@@ -136,7 +139,7 @@ class Evaluation:
     def history(self, since: int) -> History:
         history: History = {rows.name: {} for rows in self._sets}
         for index, (name, metric) in enumerate(self._metrics):
-            history[name][metric.name] = [values[index] for values in self._rounds[since:]]
+            history[name][self._key(metric)] = [values[index] for values in self._rounds[since:]]
         return history
 
 

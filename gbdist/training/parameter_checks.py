@@ -21,6 +21,7 @@ from gbdist.model.forest import MAX_DEPTH
 
 INT32_MAX = 2**31 - 1
 CALLABLE_PREFIX = "<callable "
+_OTHER_LIBRARIES = ("xgboost.", "lightgbm.", "optuna_integration.")
 
 
 class ParameterError(ValueError, TypeError):
@@ -89,6 +90,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, Integral | np.bool_):
         refuse(name, "True or False", value)
     return int(value) > 0
+
+
+def verbosity(name: str, value: Any) -> bool | int:
+    if not isinstance(value, Integral | np.bool_):
+        refuse(name, "None, True, False, or the number of rounds between lines of the log", value)
+    return int(value) > 0 and (isinstance(value, bool | np.bool_) or int(value))
 
 
 def optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
@@ -192,6 +199,12 @@ def noise(name: str, value: Any) -> str:
 
 def callbacks(name: str, value: Any) -> tuple[Callable[..., Any], ...]:
     functions = _listed(value)
+    if any(str(getattr(f, "__module__", "")).startswith(_OTHER_LIBRARIES) for f in functions or ()):
+        hint = (
+            "Another library's callback can't run here. To stop early, set early_stopping_rounds; "
+            "to log, set verbose; for Optuna or MLflow, see gbdist.callbacks.in_caller."
+        )
+        refuse(name, "None or a list of functions f(state)", value, hint)
     if functions is None or not all(map(callable, functions)):
         hint = next(filter(None, map(hint_if_only_named, functions or ())), "")
         refuse(name, "None or a list of functions f(state)", value, hint)

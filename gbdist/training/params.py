@@ -252,6 +252,8 @@ class TrainParams(
     objective: str | ObjectiveFunction
     init_model: Model | None = None  # The model that a warm start continues.
     folds: Any = None  # A splitter of scikit-learn, if this is a cross-validation.
+    # The synonyms that the user gave for metrics, under which their values are reported.
+    metric_spellings: dict[str, str] = field(default_factory=dict)
     # All the estimator's parameters as plain data, which the model keeps.
     recorded: dict[str, Any] = field(default_factory=dict)
     # Names this process's call of `fit`, so that a restart knows a checkpoint lock as its own.
@@ -287,13 +289,14 @@ class RunConfig:
         None,
         optional(checks.callbacks),
         "list of callable: Each ``f(state)`` runs on every rank after each round, with "
-        "``state.iteration``, ``state.rank`` and ``state.metrics``. A true result on any rank "
-        "stops all.",
+        "a `RoundState`. A true result on any rank stops all. `gbdist.callbacks.in_caller` makes "
+        "one run only where `fit` was called.",
     )
-    verbose: bool | None = parameter(
+    verbose: bool | int | None = parameter(
         None,
-        optional(checks.flag),
-        "bool: Whether to show a progress bar. By default a terminal shows it after three seconds.",
+        optional(checks.verbosity),
+        "bool or int: Whether to show progress, or the rounds between plain lines. By default a "
+        "terminal or a notebook shows a bar after three seconds.",
     )
     device: str | Sequence[str] = parameter(
         "auto",

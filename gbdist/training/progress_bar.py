@@ -1,5 +1,10 @@
-"""The progress bars of reading and of boosting, which one rank shows."""
+"""The progress of reading and of boosting, which one rank or the caller shows on stderr.
 
+A terminal or a notebook gets bars. A log gets plain lines, as does a whole number for `verbose`.
+"""
+
+import importlib.util
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -11,15 +16,33 @@ from gbdist.data.sources.readers import ReadObserver, observing_reads
 from gbdist.training.group import Group
 from gbdist.training.progress import Observer, RoundState, StateSoFar
 
+Verbose = bool | int | None
+
 _PATIENCE = 3.0  # Seconds before a fit that was not asked for a bar shows one.
+_LINE_SECONDS = 10.0  # Between the lines that stand in for a bar.
+
+
+def is_wanted(verbose: Verbose) -> bool:
+    return _is_interactive() if verbose is None else bool(verbose)
+
+
+def is_logged(verbose: Verbose, state: RoundState) -> bool:
+    """Whether a whole number for `verbose` asks for this round's line."""
+    return type(verbose) is int and (state.iteration == 0 or (state.iteration + 1) % verbose == 0)
 
 
 @contextmanager
-def progress_bar(verbose: bool | None, n_rounds: int) -> Iterator[list[Observer]]:
-    """The observers that draw a bar on stderr; none if it is not wanted."""
-    if not _is_wanted(verbose):
+def progress_bar(verbose: Verbose, n_rounds: int) -> Iterator[list[Observer]]:
+    """The observers that show the rounds; none if that is not wanted."""
+    if not is_wanted(verbose):
         yield []
         return
+    with (_round_bar if _draws_bars(verbose) else _round_lines)(verbose, n_rounds) as show:
+        yield [show]
+
+
+@contextmanager
+def _round_bar(verbose: Verbose, n_rounds: int) -> Iterator[Observer]:
     not_before = time.monotonic() + (0 if verbose else _PATIENCE)
     bar = None
 
@@ -36,31 +59,71 @@ def progress_bar(verbose: bool | None, n_rounds: int) -> Iterator[list[Observer]
             bar = stack.enter_context(_open(n_rounds, state.iteration + 1, **options))
 
     with ExitStack() as stack:
-        yield [show]
+        yield show
+        if bar is not None and _in_notebook():
+            bar.total = bar.n  # Or an early stop would turn the bar red, as for an error.
+
+
+@contextmanager
+def _round_lines(verbose: Verbose, n_rounds: int) -> Iterator[Observer]:
+    """The first round, the last, and between them those that `verbose` or the clock picks."""
+    started, written_at = time.monotonic(), -math.inf
+    unwritten: RoundState | None = None
+
+    def write(state: RoundState) -> None:
+        values = [
+            f"{name} {metric}={value:.5g}"
+            for name, metrics in state.metrics.items()
+            for metric, value in metrics.items()
+        ]
+        seconds = f"{time.monotonic() - started:.1f} s"
+        _write_line(", ".join([f"round {state.iteration + 1}/{n_rounds}", *values, seconds]))
+
+    def show(state: RoundState, _: StateSoFar) -> None:
+        nonlocal written_at, unwritten
+        now, unwritten = time.monotonic(), state
+        if is_logged(verbose, state) or (verbose is True and now >= written_at + _LINE_SECONDS):
+            write(state)
+            written_at, unwritten = now, None
+
+    yield show
+    if unwritten is not None:
+        write(unwritten)
 
 
 @contextmanager
 def reading_progress(
-    verbose: bool | None, group: Group, also: ReadObserver | None = None
+    verbose: Verbose, group: Group, also: ReadObserver | None = None
 ) -> Iterator[ReadObserver]:
-    """Draw a bar for each of this thread's passes over a streamed source.
+    """Show each of this thread's passes over a streamed source.
 
     A pass also ends here, after a batch, if the group has failed. `also` is told the same, and
     the observer that this gives can be told of passes elsewhere.
     """
-    is_wanted, not_before = _is_wanted(verbose), time.monotonic() + (0 if verbose else _PATIENCE)
+    is_shown, written_at = is_wanted(verbose), time.monotonic()
+    has_bars, not_before = _draws_bars(verbose), written_at + (0 if verbose else _PATIENCE)
     bar = None
 
     def show(done: int, total: int | None) -> None:
-        nonlocal bar
         if group.comm is not None:
             group.comm.check()
         if also is not None:
             also(done, total)
+        if is_shown:
+            (draw if has_bars else write)(done, total)
+
+    def write(done: int, total: int | None) -> None:
+        nonlocal written_at
+        if done == total or time.monotonic() >= written_at + _LINE_SECONDS:
+            _write_line(f"reading: {done:,}{'' if total is None else f'/{total:,}'} rows")
+            written_at = time.monotonic()
+
+    def draw(done: int, total: int | None) -> None:
+        nonlocal bar
         if bar is not None:
             bar.total = total
             bar.update(done - bar.n)
-        elif is_wanted and time.monotonic() >= not_before:
+        elif time.monotonic() >= not_before:
             options = {"desc": "gbdist: reading", "unit": " rows", "unit_scale": True}
             bar = stack.enter_context(_open(total, done, leave=False, **options))
         if done == total:
@@ -71,19 +134,32 @@ def reading_progress(
         yield show
 
 
-def _is_wanted(verbose: bool | None) -> bool:
-    return _on_terminal() if verbose is None else verbose
+def _write_line(text: str) -> None:
+    if sys.stderr is not None:
+        sys.stderr.write(f"gbdist: {text}\n")
+        sys.stderr.flush()
 
 
-def _on_terminal() -> bool:
+def _draws_bars(verbose: Verbose) -> bool:
+    return type(verbose) is not int and _is_interactive()
+
+
+def _is_interactive() -> bool:
     try:
-        return sys.stderr.isatty()
+        return sys.stderr.isatty() or _in_notebook()
     except (AttributeError, ValueError):  # There is no stderr, or it is closed.
         return False
 
 
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
 def _open(total: int | None, done: int, **options: Any) -> Any:
-    from tqdm import tqdm
+    # Without the widgets, a notebook redraws the text bar in place, as a terminal does.
+    has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets")
+    tqdm: Any = importlib.import_module("tqdm.notebook" if has_widgets else "tqdm").tqdm
 
     class Quiet(tqdm):
         # By default tqdm leaves a monitor thread and a semaphore behind.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from gbdist import __version__
@@ -56,8 +57,9 @@ def train_worker(
             binned = bin_rows(params, data, backend, start, with_digest=checkpointer.is_on)
             checkpointer.resume(binned.data, data, backend)
             observers = [checkpointer.add_round, *observers, *bars]
+            as_model = partial(_make_model, params, data)
             with _boosting_advice(data, binned):
-                state = boost(params, data, binned, backend, start, callbacks, observers)
+                state = boost(params, data, binned, backend, start, callbacks, observers, as_model)
         checkpointer.save(state)
     return _make_model(params, data, state)
 

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 
-MODULES = ("gbdist", "gbdist.distributed", "gbdist.export", "gbdist.plot")
+MODULES = ("gbdist", "gbdist.callbacks", "gbdist.distributed", "gbdist.export", "gbdist.plot")
 # Parameters whose default has changed, in a way that no program can observe.
 _NEW_DEFAULTS = {("launcher", "'threads'"): "'auto'"}
 ALSO_DOCUMENTED = ("gbdist.gpu.device_count",)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from gbdist import GBDistRegressor
+from gbdist.callbacks import in_caller
 from tests.distributed.support import eventually
 
 ROUNDS = 8
@@ -77,6 +78,27 @@ class Log:
     def read(self, kind=int):
         with open(self.path) as file:
             return [kind(line) for line in file.read().splitlines() if line]
+
+
+class Watcher:
+    """Stops a fit after round 5, from the caller, and keeps the model of round 2."""
+
+    def __init__(self):
+        self.calls, self.lock = [], threading.Lock()  # A lock can't be sent to a worker.
+        self.callback = in_caller(self.see)
+
+    def see(self, state):
+        self.calls.append((state.iteration, threading.current_thread()))
+        if state.iteration == 2:
+            self.early = state.model
+        return state.iteration == 5
+
+    def check(self, fitted, X, y):
+        assert self.calls == [(iteration, threading.current_thread()) for iteration in range(6)]
+        for model, n_rounds in (self.early, 3), (fitted, 6):
+            expected = regressor(n_estimators=n_rounds).fit(X, y)
+            assert fingerprint(model) == fingerprint(expected)
+            assert np.array_equal(model.tree_table()["count"], expected.tree_table()["count"])
 
 
 def failing_in_round_2(rank_rows, *callbacks):

@@ -239,7 +239,8 @@ def test_an_unfitted_estimator_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("n_workers", [1, 3])
-def test_verbose_shows_one_bar_with_the_metric_and_the_time_left(capfd, n_workers):
+def test_verbose_shows_one_bar_with_the_metric_and_the_time_left(capfd, monkeypatch, n_workers):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     options = {"validation_fraction": 0.2, "n_workers": n_workers, "device": "cpu"}
     fitted = GBDistRegressor(n_estimators=7, verbose=True, **options).fit(*regression())
     out, err = capfd.readouterr()

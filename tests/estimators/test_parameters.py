@@ -113,9 +113,10 @@ def test_every_parameter_is_checked():
 @pytest.mark.parametrize(
     ("estimator", "arguments", "message"),
     [
-        (GBDistRegressor(objective="reg:squarederror"), {}, "that is 'squared_error'"),
-        (GBDistClassifier(objective="binary:logistic"), {}, "that is 'log_loss'"),
-        (GBDistClassifier(eval_metric=["auc", "logloss"]), {}, "that is 'log_loss'"),
+        (GBDistRegressor(objective="reg:pseudohubererror"), {}, "nearest in gbdist is 'huber'"),
+        (GBDistRegressor(objective="binary:logistic"), {}, "for regression; got 'binary:logistic'"),
+        (GBDistRegressor(eval_metric=["mae", "l2"]), {}, "nearest in gbdist is 'rmse'"),
+        (GBDistClassifier(eval_metric=["log_loss", "logloss"]), {}, "a name of its own"),
         (GBDistClassifier(class_weight={0: -1}), {}, r"class_weight\[0\]"),
         (GBDistClassifier(class_weight={"1": 2}), {}, r"keys \['1'\], but the classes are \[0, 1"),
         (GBDistClassifier(), {"y": Y}, "continuous.*GBDistRegressor"),

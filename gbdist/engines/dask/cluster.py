@@ -74,6 +74,14 @@ class Cluster:
 
         return self.run(who_has(), ())
 
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Future[None] | None:
+        """Start `work` on the client's loop. If that has closed, `check` will say so."""
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:
+            work.close()
+            return None
+
     def run(self, work: Coroutine[Any, Any, T], needed: Collection[str] | None = None) -> T:
         """Run `work` on the client's loop, and `check` meanwhile, unless `needed` is None."""
         future: Future[T] = Future()

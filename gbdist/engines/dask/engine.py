@@ -2,29 +2,35 @@
 
 import asyncio
 import contextvars
+import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import cloudpickle
 from dask.core import flatten
 from distributed import Client
 
 from gbdist._warnings import WarningRecord
 from gbdist.data.shard import Shard
 from gbdist.distributed import DistributedError
-from gbdist.engines.dask import partitions
-from gbdist.engines.dask.cluster import Cluster, new_key
+from gbdist.engines.caller import ask_caller
+from gbdist.engines.dask import partitions, tasks
+from gbdist.engines.dask.cluster import POLL, Cluster, new_key
 from gbdist.engines.dask.partitions import Key
-from gbdist.engines.protocol import Send
+from gbdist.engines.failures import WorkerLost
+from gbdist.engines.protocol import Answer, Question, Send
 from gbdist.engines.remote.placement import assign_workers
 from gbdist.engines.remote.session import SessionSpec, WorkerResources
 from gbdist.engines.worker import pickle_fit
 from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.parameter_checks import named_gpus
 from gbdist.training.params import RunConfig, TrainParams
+from gbdist.training.progress_bar import is_wanted
 
 T = TypeVar("T")
 
@@ -47,10 +53,12 @@ class DaskEngine:
             ) from None
         pickle_fit(params, config)  # Refuses what can't be sent, before any work is done.
         self._params = params
-        self._config = config
+        self._config = replace(config, verbose=is_wanted(config.verbose))
         self._datasets = [partitions.fields_of(part) for (part,) in (shard.train, *shard.evals)]
         self._cluster = Cluster(self._client, config.timeout, may_restart=config.max_restarts > 0)
         self._futures: list[Any] = []  # Of all the present attempt's tasks.
+        self._listening: Future[None] | None = None
+        self._asks = any(each is ask_caller for each in config.callbacks or ())
 
     def call_or_await(self, fit: Callable[[], T]) -> T | Awaitable[T]:
         """Call `fit`, which blocks. For an asynchronous client, await it on another thread."""
@@ -88,6 +96,9 @@ class DaskEngine:
             arguments = self._sessions[rank], self._params, self._config, context, store
             self._training[rank] = self._submit(cluster.ranks[rank], "train", arguments)
         self._copying, self._copied_at, self._n_copied = None, time.monotonic(), 0
+        self._n_heard, self._deaf_since = 0, math.inf
+        if self._config.verbose or self._asks:
+            self._listening = cluster.spawn(self._listen(None))
         return len(resources)
 
     def check(self, ranks: Collection[int]) -> None:
@@ -98,8 +109,36 @@ class DaskEngine:
         self._cluster.check([addresses[rank] for rank in ranks])
         if self._config.max_restarts and 0 in ranks:
             self._copy_rounds(addresses[0])
+        # If the worker has died, the scheduler gets time to say so.
+        if 0 in ranks and time.monotonic() > self._deaf_since + 8 * POLL:
+            text = f"rank 0 (Dask worker {addresses[0]}) can't be reached: {self._deafness!r}."
+            raise WorkerLost(DistributedError(text, [0]))
+
+    def answer(self, answer: Answer) -> None:
+        self._listening = self._cluster.spawn(self._listen(answer))
+
+    async def _listen(self, answer: Answer | None) -> None:
+        """Give rank 0 the answer, and relay its progress up to its next question."""
+        address, key, send = self._cluster.ranks[0], self._sessions[0], self._send
+        messages: list[Any] = []
+        while not any(isinstance(message, Question) for message in messages):
+            try:
+                arguments = tasks.listen, key, self._n_heard, answer
+                replies = await self._client.run(*arguments, workers=[address])
+            except Exception as error:
+                if self._asks:  # Otherwise only progress is lost, and `train` returns all of it.
+                    self._deafness, self._deaf_since = error, time.monotonic()
+                return
+            if replies.get(address) is None:
+                return
+            (self._n_heard, messages), answer = cloudpickle.loads(replies[address]), None
+            for message in messages:
+                send(message)
 
     def stop(self, error: BaseException | None) -> None:
+        if self._listening is not None:
+            with suppress(RuntimeError):  # The client's loop has closed.
+                self._listening.cancel()
         while self._futures:
             self._futures.pop().release()  # This ends the workers' sessions.
         if isinstance(error, DistributedError):

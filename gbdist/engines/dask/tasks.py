@@ -5,11 +5,14 @@ So however the client releases that task, by ending the fit, by Ctrl-C or by dyi
 and the memory is freed.
 """
 
+import asyncio
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import cloudpickle
 from distributed import Status, get_worker, secede
 from distributed.comm import get_address_host
 
@@ -20,16 +23,19 @@ from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.dask import internals
 from gbdist.engines.dask.partitions import Piece, keys_of, make_parts
 from gbdist.engines.failures import Failure
-from gbdist.engines.protocol import Finished, Message
+from gbdist.engines.protocol import Answer, Finished, Message, Question
 from gbdist.engines.remote.session import RankSession, SessionSpec, StoreAddress, WorkerResources
 from gbdist.engines.remote.shares import take_over
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
 from gbdist.training.params import RunConfig, TrainParams
+from gbdist.training.progress import Observer, RoundState
 
 # A Dask worker is shared. A second fit or the user's own tasks may bring another communicator
 # into this process at any time, and then a launch behind a collective could deadlock.
 NEEDS_SYNC = True
+
+_PROGRESS_SECONDS = 0.5  # Between reports of the rounds to a client that shows them.
 
 
 class _DaskSession(RankSession):
@@ -37,6 +43,13 @@ class _DaskSession(RankSession):
         super().__init__(spec, *choose_addresses(dask_worker), serves_store=serves_store)
         self.datasets: list[list[Part]] | None = None  # Until `train` takes them.
         self.messages: list[Message] = []
+        self.question: Question | None = None  # Until `listen` takes it.
+
+    def send(self, message: Message) -> None:
+        if isinstance(message, Question):
+            self.question = message
+        else:
+            self.messages.append(message)
 
     def end_when_released(self, dask_worker: Any, key: str) -> None:
         ending = Status.closing, Status.closed
@@ -81,7 +94,11 @@ def train(
         return [Failure(context.rank, error)]
     load = partial(take_over, session.datasets, params.categorical_features)
     messages, session.datasets = session.messages, None
-    session.train(params, config, context, store, load, messages.append, needs_sync=NEEDS_SYNC)
+    observers: list[Observer] = []
+    if context.rank == 0 and config.verbose:  # The client shows the progress.
+        observers.append(lambda state, _: session.send(state))
+    how: dict[str, Any] = {"needs_sync": NEEDS_SYNC, "observers": observers}
+    session.train(params, replace(config, verbose=False), context, store, load, session.send, **how)
     if isinstance(messages[-1], Finished):
         return [each for each in messages if not isinstance(each, JournalEntry)]
     return messages
@@ -91,6 +108,28 @@ def messages_since(key: str, count: int) -> list[Message]:
     """A running rank's rounds and warnings, but for the first `count`. `train` returns the end."""
     messages = _sessions[key].messages[count:] if key in _sessions else []
     return [each for each in messages if not isinstance(each, Finished | Failure)]
+
+
+async def listen(key: str, count: int, answer: Answer | None) -> bytes | None:
+    """Give rank 0 an answer, and wait for a question or for progress after `count` messages.
+
+    It returns the new count and those messages, or None once the session has ended. It is no task
+    but runs on the worker's event loop, so that the user's tasks can't hold up a round.
+    """
+    if answer is not None and key in _sessions:
+        _sessions[key].answer(answer)
+    started = time.monotonic()
+    while session := _sessions.get(key):
+        waited = time.monotonic() - started
+        question, new = session.question, session.messages[count:]
+        news: list[Message] = [each for each in new if isinstance(each, RoundState)]
+        if question is not None:
+            session.question = None
+            news.append(question)
+        if question is not None or (news and waited > _PROGRESS_SECONDS):
+            return cloudpickle.dumps((count + len(new), news))
+        await asyncio.sleep(min(0.001 + waited / 10, SLICE))
+    return None
 
 
 def choose_addresses(worker: Any) -> tuple[str, str]:

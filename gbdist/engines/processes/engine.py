@@ -22,7 +22,7 @@ from gbdist.engines.failures import WorkerLost, freeze_timeout
 from gbdist.engines.processes import shared_memory
 from gbdist.engines.processes.main import WorkerSpec
 from gbdist.engines.processes.process import WorkerProcess
-from gbdist.engines.protocol import Message, Send
+from gbdist.engines.protocol import Answer, Message, Send
 from gbdist.engines.worker import local_network, new_gpu_lock, pickle_fit
 from gbdist.training.checkpoint.file import Checkpoint
 from gbdist.training.context import WorkerContext
@@ -89,6 +89,9 @@ class ProcessEngine:
             if cause := self._processes[rank].cause_of_loss(self._freeze_timeout):
                 name = name_rank(rank, socket.gethostname())
                 raise WorkerLost(DistributedError(f"{name} {cause}.", [rank]))
+
+    def answer(self, answer: Answer) -> None:
+        self._processes[0].answer(answer)
 
     def stop(self, error: BaseException | None) -> None:
         with self._attempt:

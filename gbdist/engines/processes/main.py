@@ -4,8 +4,10 @@ import ctypes
 import os
 import pickle
 import signal
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,13 +19,15 @@ from gbdist.data.shard import cut_shard
 from gbdist.distributed import TCPStore
 from gbdist.distributed.network import LOOPBACK
 from gbdist.distributed.timeouts import SLICE
+from gbdist.engines.caller import ask_caller
 from gbdist.engines.failures import Failure
 from gbdist.engines.processes.shared_memory import SharedPickle
-from gbdist.engines.protocol import Finished, Message
+from gbdist.engines.protocol import Answer, Finished, Message
 from gbdist.engines.worker import Worker, recording_warnings
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
 from gbdist.training.progress import RoundState
+from gbdist.training.progress_bar import is_logged
 
 # This process holds one communicator, so no launch of ours can keep another rank from launching
 # its half of a collective. The host need not wait inside a tree.
@@ -73,7 +77,7 @@ def _run(
         # message for every round would keep the caller busier than any worker.
         if context.rank == 0:
             unreported = state
-            if time.monotonic() > reported_at + SLICE:
+            if time.monotonic() > reported_at + SLICE or is_logged(config.verbose, state):
                 send(state)
                 reported_at, unreported = time.monotonic(), None
 
@@ -87,6 +91,15 @@ def _run(
         return
     with TCPStore(LOOPBACK, spec.store_port, token=spec.network["token"]) as store:
         worker = Worker(params, replace(config, verbose=False), context)
+        if context.rank == 0 and any(each is ask_caller for each in config.callbacks or ()):
+            arguments = connection.fileno(), worker
+            threading.Thread(target=_pass_answers, args=arguments, daemon=True).start()
         worker.run(
             shard, store, send, needs_sync=NEEDS_SYNC, observers=[after_round], **spec.network
         )
+
+
+def _pass_answers(descriptor: int, worker: Worker) -> None:
+    with suppress(OSError):
+        while byte := os.read(descriptor, 1):
+            worker.answer(Answer(byte[0]))

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from gbdist.distributed.environment import INDEPENDENT
 from gbdist.engines.failures import Failure
 from gbdist.engines.processes.main import WorkerSpec
-from gbdist.engines.protocol import Message
+from gbdist.engines.protocol import Answer, Message
 from gbdist.gpu import features
 
 # A new interpreter rather than multiprocessing: a fork is unsafe beside threads and CUDA, and
@@ -78,6 +78,11 @@ class WorkerProcess:
 
         self._reader = threading.Thread(target=read, name="gbdist-process-reader", daemon=True)
         self._reader.start()
+
+    def answer(self, answer: Answer) -> None:
+        """One byte, which the worker is waiting for, so this can't block."""
+        with suppress(OSError):  # `cause_of_loss` will say why.
+            self._socket.send(bytes([answer]), socket.MSG_NOSIGNAL)
 
     def cause_of_loss(self, freeze_timeout: float) -> str | None:
         """None while the process runs. If it has ended, its messages have all been received."""

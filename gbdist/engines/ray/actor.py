@@ -12,7 +12,7 @@ import ray
 
 from gbdist.data.shard import Part, Shard, naming_eval_set
 from gbdist.data.table import CategoricalFeatures
-from gbdist.engines.protocol import Message
+from gbdist.engines.protocol import Answer, Message, Question
 from gbdist.engines.ray.batches import open_parts
 from gbdist.engines.ray.blocks import RayRows
 from gbdist.engines.remote.session import RankSession, SessionSpec, StoreAddress, WorkerResources
@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.5
 class RankActor:
     def __init__(self) -> None:
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._has_asked = False  # Then `poll` must not wait, as `answer` is queued behind it.
 
     def gpu_ids(self) -> list[str]:
         return list(map(str, ray.get_runtime_context().get_accelerator_ids().get("GPU", ())))
@@ -61,10 +62,15 @@ class RankActor:
         """
         messages = []
         with suppress(queue.Empty):
-            messages.append(self._messages.get(timeout=_POLL_SECONDS))
+            messages.append(self._messages.get(not self._has_asked, _POLL_SECONDS))
             while True:
                 messages.append(self._messages.get_nowait())
+        self._has_asked |= any(isinstance(message, Question) for message in messages)
         return cloudpickle.dumps(messages)
+
+    def answer(self, answer: Answer) -> None:
+        self._has_asked = False
+        self._session.answer(answer)
 
 
 def _load(datasets: Sequence[RayRows | Part | None], categorical: CategoricalFeatures) -> Shard:

@@ -21,7 +21,7 @@ from gbdist.distributed import DistributedError, DistributedTimeoutError
 from gbdist.distributed.errors import name_rank
 from gbdist.distributed.timeouts import SLICE, resolve_timeout
 from gbdist.engines.failures import WorkerLost, freeze_timeout
-from gbdist.engines.protocol import Send
+from gbdist.engines.protocol import Answer, Send
 from gbdist.engines.ray import blocks, internals, slots
 from gbdist.engines.ray.actor import RankActor
 from gbdist.engines.ray.blocks import RayRows
@@ -91,6 +91,10 @@ class RayEngine:
             for message in pickle.loads(payload):
                 self._send(message)
             self._calls[rank] = self._actors[rank].poll.remote(), 0.0
+
+    def answer(self, answer: Answer) -> None:
+        if ray.is_initialized():
+            self._actors[0].answer.remote(answer)
 
     def stop(self, error: BaseException | None) -> None:
         actors, self._actors = self._actors, []

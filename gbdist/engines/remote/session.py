@@ -21,7 +21,7 @@ from gbdist.distributed.config import resolve_config
 from gbdist.distributed.network import Network, make_token, split_address
 from gbdist.engines.cores import CpuLimits
 from gbdist.engines.failures import Failure
-from gbdist.engines.protocol import Message, Send
+from gbdist.engines.protocol import Answer, Message, Send
 from gbdist.engines.worker import Worker, recording_warnings
 from gbdist.gpu import features
 from gbdist.training.checkpoint.journal import JournalEntry
@@ -155,6 +155,11 @@ class RankSession:
             # The process holds one communicator, so the host need not wait inside a tree.
             how: dict[str, Any] = {"needs_sync": False, "observers": observers}
             self.train(params, config, context, store, rows, send_in_order, **how)
+
+    def answer(self, answer: Answer) -> None:
+        """Any thread may call this, once the rank has sent a `Question`."""
+        assert self._worker is not None
+        self._worker.answer(answer)
 
     def close(self, reason: str) -> None:
         """Stop the rank, if it is running or runs later. Any thread may call this."""

@@ -23,7 +23,7 @@ from gbdist.distributed.network import LOOPBACK, split_address
 from gbdist.distributed.timeouts import SLICE
 from gbdist.engines.cores import CpuLimits
 from gbdist.engines.failures import WorkerLost, freeze_timeout
-from gbdist.engines.protocol import Send
+from gbdist.engines.protocol import Answer, Question, Send
 from gbdist.engines.remote.placement import assign_workers
 from gbdist.engines.remote.session import SessionSpec, WorkerResources
 from gbdist.engines.spark import internals, shuffle
@@ -34,6 +34,7 @@ from gbdist.engines.spark.slots import Slots
 from gbdist.engines.spark.task import CATEGORIES, RankTask
 from gbdist.engines.worker import pickle_fit
 from gbdist.gpu import GpuError
+from gbdist.model import file as model_file
 from gbdist.training.checkpoint.file import Checkpoint, from_bytes
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.params import RunConfig, TrainParams
@@ -116,6 +117,9 @@ class SparkEngine:
                 self._send(message)
         self._raise_if_lost([rank for rank in ranks if rank not in results], self._job)
 
+    def answer(self, answer: Answer) -> None:
+        self._links.send(0, "answer", answer)
+
     def stop(self, error: BaseException | None) -> None:
         self._attempt.close()
         if self._job is not None:
@@ -176,6 +180,9 @@ class SparkEngine:
                 self._send(JournalEntry(first, from_bytes(segment)))
             case "progress", dict(fields), _:
                 self._send(RoundState(**fields))
+            case "question", dict(fields), encoded:
+                model = model_file.from_bytes(encoded) if encoded else None
+                self._send(Question(RoundState(**fields), model))
             case "warning", [message, category], _:
                 self._send(WarningRecord(message, CATEGORIES[category]))
             case "ended", _, _:

@@ -1,7 +1,7 @@
 """A connection from each rank to the driver, as Spark tells nothing of a task until it has ended.
 
-It carries heartbeats, progress and rounds, as JSON and in the checkpoint's format. What needs
-pickle, such as an error or the model, goes through Spark.
+It carries heartbeats, progress, rounds and questions, as JSON and in our files' formats. What
+needs pickle, such as an error, goes through Spark, and so does the final model.
 """
 
 import json

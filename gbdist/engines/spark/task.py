@@ -16,12 +16,13 @@ from gbdist._warnings import WarningRecord
 from gbdist.data.shard import Part, Shard, naming_eval_set
 from gbdist.data.sources.streamed import StreamedPart
 from gbdist.data.table import CategoricalFeatures
-from gbdist.engines.protocol import Message
+from gbdist.engines.protocol import Answer, Message, Question
 from gbdist.engines.remote.session import RankSession, SessionSpec
 from gbdist.engines.remote.shares import take_over
 from gbdist.engines.spark.columns import FrameColumns
 from gbdist.engines.spark.link import Frame, RankLink
 from gbdist.engines.spark.shuffle import read_batches
+from gbdist.model import file as model_file
 from gbdist.training.checkpoint.file import Checkpoint, to_bytes
 from gbdist.training.checkpoint.journal import JournalEntry
 from gbdist.training.context import WorkerContext
@@ -57,7 +58,10 @@ class RankTask:
             def receive(frame: Frame | None) -> None:
                 if frame is None:
                     session.close(_ENDED)
-                orders.put(frame)
+                if frame is not None and frame[0] == "answer":
+                    session.answer(Answer(frame[1]))
+                else:
+                    orders.put(frame)
 
             link.listen(receive)
             task: Any = TaskContext.get()
@@ -88,6 +92,9 @@ class RankTask:
                     link.send("rounds", message.first, to_bytes(message.segment))
                 case RoundState():
                     link.send("progress", asdict(message))
+                case Question(state, model):
+                    encoded = b"" if model is None else model_file.to_bytes(model)
+                    link.send("question", asdict(state), encoded)
                 case WarningRecord(location=None) if message.category in CATEGORIES.values():
                     link.send("warning", [message.message, message.category.__name__])
                 case _:

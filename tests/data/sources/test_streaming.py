@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import sys
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -129,7 +130,7 @@ def test_worker_processes(folder, tmp_path, capsys):
     model.fit(files(folder, cache_dir=tmp_path), eval_set=[Dataset(lambda: pieces(OTHER), "y")])
     scored = GBDistRegressor(**QUICK).fit(files(FRAME), eval_set=[Dataset(OTHER, "y")])
     assert_same(model, scored)
-    assert re.search(r"gbdist: reading: .*/825", capsys.readouterr().err)
+    assert "gbdist: reading: 825/825 rows\n" in capsys.readouterr().err
 
 
 def test_files_are_no_obstacle_to_processes(folder):
@@ -245,11 +246,15 @@ def test_the_bins_are_in_the_cache_dir_until_the_fit_ends(folder, tmp_path, monk
     assert mapped == [True, True, True, False]
 
 
-def test_reading_shows_progress(folder, capsys):
-    GBDistRegressor(**QUICK, verbose=True).fit(files(folder))
-    assert re.search(r"gbdist: reading: .*/1\.50k", capsys.readouterr().err)
+def test_reading_shows_progress(folder, capsys, monkeypatch):
     GBDistRegressor(**QUICK).fit(files(folder))
     assert not capsys.readouterr().err
+    GBDistRegressor(**QUICK, verbose=True).fit(files(folder))
+    log = capsys.readouterr().err
+    assert "gbdist: reading: 1,500/1,500 rows\n" in log and "\r" not in log
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    GBDistRegressor(**QUICK, verbose=True).fit(files(folder))
+    assert re.search(r"\rgbdist: reading: .*/1\.50k", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(("n_rows", "n_columns"), [(2_200_000, 2), (70_000, 513)])

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import re
 import signal
 import threading
 import time
@@ -31,6 +32,7 @@ from tests.distributed.support import eventually
 from tests.engines.support import (
     ROUNDS,
     Log,
+    Watcher,
     communicator_of,
     data,
     failing_in_round_2,
@@ -91,6 +93,13 @@ def placed(client, array, cuts, owners):
 def halves(client, n_rows=2000):
     X, y = data(n_rows)
     return placed(client, X, [1000], [0, 1]), da.from_array(y, 1000)
+
+
+def test_callbacks_in_the_caller_and_progress_reach_the_client(client, capsys):
+    watcher = Watcher()
+    watcher.check(regressor(callbacks=[watcher.callback]).fit(*halves(client)), *data())
+    regressor(verbose=3).fit(*halves(client))
+    assert re.findall(r"gbdist: round (\d)/", capsys.readouterr().err) == ["1", "3", "6", "8"]
 
 
 def test_pieces_follow_every_field_and_replicas_are_shared_out():

@@ -22,6 +22,7 @@ from tests.docs_code import run_example
 from tests.engines.support import (
     ROUNDS,
     Log,
+    Watcher,
     communicator_of,
     data,
     fingerprint,
@@ -114,6 +115,12 @@ def test_a_lazy_data_set_gives_the_model_of_its_rows_in_order_even_after_a_death
     assert any(text.startswith("Restart 1 of 1") and "actor of rank 0" in text for text in texts)
     assert f"{ROUNDS}/{ROUNDS}" in capsys.readouterr().err
     assert not rows.context.execution_options.preserve_order
+
+
+def test_a_callback_in_the_caller_runs_on_the_driver():
+    watcher = Watcher()
+    fitted = regressor(n_workers=2, callbacks=[watcher.callback]).fit(Dataset(in_tensors(), "y"))
+    watcher.check(fitted, *data())
 
 
 def test_queries_margins_and_tensors_among_columns_continue_a_model():

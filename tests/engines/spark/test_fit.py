@@ -20,7 +20,15 @@ from gbdist import Dataset, DataWarning, GBDistClassifier, GBDistRanker, cv
 from gbdist.gpu import features
 from tests.distributed.support import eventually
 from tests.engines.spark.support import expected_fingerprint, in_memory
-from tests.engines.support import ROUNDS, Log, communicator_of, data, fingerprint, regressor
+from tests.engines.support import (
+    ROUNDS,
+    Log,
+    Watcher,
+    communicator_of,
+    data,
+    fingerprint,
+    regressor,
+)
 
 FEATURE = min(features.FEATURES)
 USUAL = {"n_estimators": 4, "max_depth": 3, "subsample": 0.6, "device": "cpu", "n_jobs": 1}
@@ -188,6 +196,12 @@ def test_warnings_and_the_bar_reach_the_driver_and_the_shuffle_is_removed(spark,
     assert [str(each.message) for each in caught].count("my own") == 1
     assert f"{ROUNDS}/{ROUNDS}" in capsys.readouterr().err
     eventually(lambda: set(folder.rglob("shuffle_*.data")) <= before)
+
+
+def test_a_callback_in_the_caller_runs_on_the_driver(spark, rows):
+    watcher = Watcher()
+    fitted = regressor(callbacks=[watcher.callback]).fit(Dataset(rows, "y"))
+    watcher.check(fitted, Dataset(in_memory(), "y"), None)
 
 
 def test_each_rank_takes_the_gpu_of_its_task_and_uses_nccl(spark, rows, tmp_path, monkeypatch):

@@ -1,0 +1,125 @@
+"""What a fitted estimator tells of its model without any rows."""
+
+import os
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+
+from gbdist.backends.protocol import Floats
+from gbdist.estimators.aliases import ATTRIBUTES
+from gbdist.model import file, inspection
+from gbdist.model.model import History, Model
+
+
+class FittedAttributes:
+    if TYPE_CHECKING:
+
+        def __post_init__(self) -> None:
+            self.model_: Model
+
+    else:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in ATTRIBUTES:
+                return object.__getattribute__(self, name)  # Again, for a property's own error.
+            owner = type(self).__name__
+            raise AttributeError(f"{owner} has no attribute {name!r}. {ATTRIBUTES[name]}")
+
+    def _fitted(self) -> Model:
+        try:
+            return self.model_
+        except AttributeError:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
+            ) from None
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns of X."""
+        return self._fitted().schema.n_features
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of those columns, if X had any."""
+        names = self._fitted().schema.names
+        if names is None:
+            raise AttributeError("There is no feature_names_in_, because X had no column names.")
+        return np.array(names, object)
+
+    @property
+    def n_iter_(self) -> int:
+        """The number of rounds that were trained, with those after the best."""
+        return self._fitted().forest.n_rounds
+
+    @property
+    def best_iteration_(self) -> int:
+        """The last round that predictions use, from 0: with early stopping, the best."""
+        return self._fitted().n_rounds - 1
+
+    @property
+    def best_score_(self) -> float:
+        """The last metric on the last eval set, in the round `best_iteration_`."""
+        model = self._fitted()
+        curves = [curve for metrics in model.history.values() for curve in metrics.values()]
+        if not curves or len(curves[-1]) < model.n_rounds:
+            raise AttributeError(
+                "There is no best_score_, because the fit had no eval set. Pass eval_set, or set "
+                "validation_fraction."
+            )
+        return float(curves[-1][model.n_rounds - 1])
+
+    @property
+    def evals_result_(self) -> History:
+        """``evals_result_["validation_0"][metric]`` lists the metric after each round."""
+        return {
+            name: {metric: list(values) for metric, values in metrics.items()}
+            for name, metrics in self._fitted().history.items()
+        }
+
+    @property
+    def regularization_(self) -> dict[str, float]:
+        """The values that the last fit used under ``regularization="auto"``; otherwise empty."""
+        return dict(self._fitted().regularization or {})
+
+    @property
+    def feature_importances_(self) -> Floats:
+        """Each feature's share of the total gain."""
+        return self.importances()
+
+    def importances(self, kind: Literal["gain", "cover", "count"] = "gain") -> Floats:
+        """Measure how much the model uses each feature.
+
+        Parameters
+        ----------
+        kind : {"gain", "cover", "count"}, default="gain"
+            What to add up over a feature's splits: the fall in loss, the hessian of the rows
+            that reach them, or 1 for each.
+
+        Returns
+        -------
+        ndarray of shape (n_features,)
+            Shares that sum to 1, or zeros if there is no split.
+        """
+        return inspection.importances(self._fitted(), kind)
+
+    def tree_table(self) -> dict[str, Any]:
+        """List the nodes of all trees up to the best round.
+
+        Returns
+        -------
+        dict
+            Columns of equal length, with a row for each node, for ``pandas.DataFrame`` or
+            ``polars.DataFrame``.
+        """
+        return inspection.tree_table(self._fitted())
+
+    def save_model(self, path: str | os.PathLike[str]) -> None:
+        """Write the model and the parameters of its fit, atomically, for `gbdist.load_model`.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file. It holds no code, so a callable parameter is kept only by name.
+        """
+        file.save(self._fitted(), path)
