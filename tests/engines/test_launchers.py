@@ -171,7 +171,7 @@ def entry_to(monkeypatch, owner, name):
 @pytest.mark.parametrize("n_workers", [1, 2])
 def test_ctrl_c_during_binning(n_workers, monkeypatch):
     X = np.random.default_rng(0).random((400_000, 40), np.float32)
-    with interrupted_when(entry_to(monkeypatch, passes, "_first_pass")):
+    with interrupted_when(entry_to(monkeypatch, passes, "find_feature_bins")):
         regressor(n_workers=n_workers, n_estimators=10**6).fit(X, X[:, 0])
 
 
