@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gbdist._warnings import warn
+from gbdist.estimators.aliases import METRIC_SYNONYMS
 from gbdist.model.forest import MAX_DEPTH
 from gbdist.model.model import Link, Task
 from gbdist.training.parameter_checks import ParameterError
@@ -110,6 +111,9 @@ class Translation:
                 self.refuse("eval_metric", metric)
         if chosen:
             chosen = list(dict.fromkeys(reversed(chosen)))[::-1]  # The last one decides.
+            # A script goes on finding a metric's values under the name that it gave.
+            spellings = {table[m]: m for m in metrics if m in table and m in METRIC_SYNONYMS}
+            chosen = [spellings.get(metric, metric) for metric in chosen]
             self.ours["eval_metric"] = chosen if len(chosen) > 1 else chosen[0]
 
     def leave_out(self, name: str, value: Any) -> None:

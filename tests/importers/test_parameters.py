@@ -81,13 +81,13 @@ def test_xgboost_dict():
         scale_pos_weight=7,
         monotone_constraints=[1, 0, -1],
         interaction_constraints=[["Age", "b(1)"], ["c"]],
-        eval_metric=["log_loss", "average_precision"],
+        eval_metric=["logloss", "aucpr"],
     )
 
 
 def test_lightgbm_dict():
     given = {"application": "Huber", "alpha": 2, "metric": "l1,l2", "first_metric_only": "true"}
-    assert has(from_lightgbm(given), objective="huber", huber_delta=2, eval_metric=["rmse", "mae"])
+    assert has(from_lightgbm(given), objective="huber", huber_delta=2, eval_metric=["rmse", "l1"])
     assert has(from_lightgbm({"subsample": 0.5}), subsample=1)  # It needs a period.
     assert has(from_lightgbm({"subsample": 0.5, "bagging_freq": 1}), subsample=0.5)
     assert has(from_lightgbm({"boosting": "goss"}), subsample=0.3, sampling_method="gradient_based")
