@@ -10,7 +10,7 @@ from gbdist.estimators.regressor import GBDistRegressor
 from gbdist.estimators.survival import GBDistSurvival
 from gbdist.model import Model, file
 
-_BY_TASK = {
+BY_TASK = {
     kind._task: kind for kind in (GBDistRegressor, GBDistClassifier, GBDistRanker, GBDistSurvival)
 }
 
@@ -41,7 +41,7 @@ def load_model(
 
 def estimator_of(model: Model) -> Any:
     """A fitted estimator with the parameters that the model records."""
-    estimator = _BY_TASK[model.task]()
+    estimator = BY_TASK[model.task]()
     known = estimator.get_params()
     parameters = saved_settings.mark(model.parameters)
     estimator.set_params(**{name: value for name, value in parameters.items() if name in known})

@@ -9,7 +9,7 @@ import numpy as np
 
 from gbdist._warnings import warn
 from gbdist.estimators.base import GBDistEstimator
-from gbdist.estimators.loading import _BY_TASK
+from gbdist.estimators.loading import BY_TASK
 from gbdist.importers import lightgbm_parameters, xgboost_parameters
 from gbdist.importers.columns import given_categories, require_enough_levels, with_columns
 from gbdist.importers.files import UnsupportedModelError, reporting_damage
@@ -66,7 +66,7 @@ def unfitted_estimator(
     task = (_OUR_LOSSES.get(objective) or loss or Loss(None)).task
     translation.ours["objective"] = objective
     origin.translator.translate(translation, objective)
-    estimator = _BY_TASK[task](**{**translation.ours, **params})
+    estimator = BY_TASK[task](**{**translation.ours, **params})
     translation.report()
     return estimator
 
@@ -88,7 +88,7 @@ def fitted_estimator(
                 f"no link of gbdist's predicts as it does with objective={source.objective!r:.60}."
             )
         translation = _translate(origin, source, given, loss, params)
-    estimator = _BY_TASK[loss.task](**{**translation.ours, **params})
+    estimator = BY_TASK[loss.task](**{**translation.ours, **params})
     if "objective" in params:
         _require_same_link(params["objective"], loss, source.objective)
     missing = check_values(TrainParams, {"missing": params.get("missing")})["missing"]
