@@ -155,6 +155,7 @@ _ADVICE = _for_each_name(
         "device_type task_type gpu_id gpu_device_id devices": (
             "Give 'cpu', 'cuda', or a GPU such as 'cuda:1'."
         ),
+        "callbacks": "To stop early, set early_stopping_rounds. To log, pass verbose to fit.",
         "time_out": "Give seconds, not minutes.",
         "save_snapshot snapshot_file": "Give the path of a folder.",
         "snapshot_interval": "Give rounds, not seconds.",
@@ -208,6 +209,7 @@ _HOMES = _by_alias(
         "an argument of fit": "sample_weight base_margin eval_set sample_weight_eval_set "
         "base_margin_eval_set comm",
         "an argument of GBDistRanker.fit": "qid eval_qid",
+        "a parameter of the estimator": "callbacks",
         "a parameter of GBDistClassifier": "class_weight scale_pos_weight",
         "a parameter of GBDistRegressor": "quantile tweedie_power huber_delta expectile",
         "a parameter of GBDistSurvival": "aft_distribution aft_scale",

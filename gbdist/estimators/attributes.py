@@ -64,8 +64,8 @@ class FittedAttributes:
         curves = [curve for metrics in model.history.values() for curve in metrics.values()]
         if not curves or len(curves[-1]) < model.n_rounds:
             raise AttributeError(
-                "There is no best_score_, because the fit had no eval set. Pass eval_set, or set "
-                "validation_fraction."
+                "There is no best_score_, because the fit had no eval set or the model was "
+                "imported. Fit with eval_set, or set validation_fraction."
             )
         return float(curves[-1][model.n_rounds - 1])
 

@@ -104,8 +104,9 @@ def cv(
     """
     if not isinstance(estimator, GBDistEstimator):
         raise TypeError(
-            f"gbdist.cv takes a gbdist estimator, not a {type(estimator).__name__}. For a "
-            "pipeline, use sklearn.model_selection.cross_validate."
+            f"gbdist.cv takes a gbdist estimator; got {type(estimator).__name__}. Wrap another "
+            "library's estimator or parameters in gbdist.from_xgboost or gbdist.from_lightgbm. For "
+            "a pipeline, use sklearn.model_selection.cross_validate."
         )
     task = estimator._task
     given = {field.name: getattr(estimator, field.name) for field in fields(estimator)} | _IGNORED

@@ -44,6 +44,7 @@ class FileFormat:
     name: str  # For messages: "model".
     magic: bytes  # Eight bytes.
     version: int  # The newest. Those from 1 up to it are read.
+    if_foreign: str = ""  # What to do with a file of another kind.
 
     def encode(
         self, metadata: Any, sections: Mapping[str, bytes], version: int | None = None
@@ -113,7 +114,7 @@ class FileFormat:
         if not self.magic.startswith(preamble[: len(self.magic)]):
             raise ValueError(
                 f"{source} is not a gbdist {self.name}: it starts with {preamble[:8]!r}, "
-                f"not {self.magic!r}."
+                f"not {self.magic!r}. {self.if_foreign}".rstrip()
             )
         if len(preamble) < _PREAMBLE.size:
             raise ValueError(f"{source} is truncated: it has only {size} bytes. Use another copy.")

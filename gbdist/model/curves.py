@@ -16,7 +16,11 @@ def survival_curves(model: Model, scores: Floats, times: Floats) -> Floats:
         require_memory(needed, what, "Ask for fewer times, or pass X in batches of rows.")
     if model.parameters.get("objective") == "cox":
         if model.baseline is None:
-            raise ValueError("This Cox model has no baseline hazard, so it gives no curves.")
+            raise ValueError(
+                "This Cox model has no baseline hazard, so it gives no curves. That is estimated "
+                "when a fit ends, so an imported model and a callback's state.model lack it. Give "
+                "an imported model a round on its training rows, with warm_start=True."
+            )
         known, log_hazards = model.baseline.T
         reached = np.append(-np.inf, log_hazards)[np.searchsorted(known, times, side="right")]
         return exp(-exp(scores[:, None] + reached))

@@ -13,7 +13,8 @@ from gbdist.model.forest import NODE, STATISTIC_CUT, Forest
 from gbdist.model.model import History, Link, Model, Task
 from gbdist.model.tree_checks import MAX_FEATURES, check_forest, require
 
-MODEL_FORMAT = FileFormat("model", b"GBDISTMD", 3)
+_IF_FOREIGN = "Import another library's model with gbdist.from_xgboost or gbdist.from_lightgbm."
+MODEL_FORMAT = FileFormat("model", b"GBDISTMD", 3, _IF_FOREIGN)
 
 _SECTIONS: dict[str, np.dtype] = {
     "base_score": np.dtype("<f8"),

@@ -5,7 +5,7 @@ start a line or send a control character. Numbers have all their digits, so that
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,10 @@ def describe(path: FilePath, *, whole_history: bool = False, trees: bool = False
     yield from _summary(model)
     yield from _columns(model)
     yield "\nparameters:"
-    yield from (f"  {_word(name)} = {value!r}" for name, value in sorted(model.parameters.items()))
+    yield from _assignments(model.parameters)
+    if model.regularization:
+        yield "\nused under regularization='auto':"
+        yield from _assignments(model.regularization)
     yield from _history(model, whole_history)
     for index in range(model.best_forest.n_trees if trees else 0):
         yield from _tree(model, index)
@@ -35,6 +38,10 @@ def describe(path: FilePath, *, whole_history: bool = False, trees: bool = False
 
 def _word(text: str) -> str:
     return text if re.fullmatch(r"[\w.@+-]+", text, re.ASCII) else repr(text)
+
+
+def _assignments(values: Mapping[str, Any]) -> Iterator[str]:
+    return (f"  {_word(name)} = {value!r}" for name, value in sorted(values.items()))
 
 
 def _summary(model: Model) -> Iterator[str]:

@@ -204,3 +204,13 @@ def test_another_librarys_method_attribute_or_callback_gets_a_hint():
     for callback in lightgbm.early_stopping(5), xgboost.callback.EarlyStopping(rounds=5):
         with pytest.raises(TypeError, match="set early_stopping_rounds"):
             fitted("two", callbacks=[callback])
+
+
+def test_another_librarys_file_parameters_or_call_to_fit_gets_a_hint(tmp_path):
+    xgboost.XGBRegressor(n_estimators=1, n_jobs=1).fit(X, Y).save_model(tmp_path / "model.json")
+    with pytest.raises(ValueError, match=r"not a gbdist model.*gbdist\.from_xgboost"):
+        gbdist.load_model(tmp_path / "model.json")
+    with pytest.raises(TypeError, match=r"got dict.*gbdist\.from_xgboost"):
+        gbdist.cv({"objective": "reg:squarederror"}, X, Y)
+    with pytest.raises(TypeError, match=r"a parameter of the estimator.*early_stopping_rounds"):
+        GBDistRegressor().fit(X, Y, callbacks=[lightgbm.early_stopping(5)])

@@ -52,6 +52,12 @@ def test_the_summary(lines_of):
     assert sum(line.startswith("  round ") for line in lines_of(MODEL, whole_history=True)) == 30
 
 
+def test_the_values_of_automatic_regularization(lines_of):
+    chosen = replace(MODEL, regularization={"subsample": 0.8, "a\nb": 1.5})
+    added = [line for line in lines_of(chosen) if line not in lines_of(MODEL)]
+    assert added == ["used under regularization='auto':", "  'a\\nb' = 1.5", "  subsample = 0.8"]
+
+
 def test_a_file_of_the_first_release():
     lines = list(describe(ROOT / "tests/compatibility/releases/0.1.0/sparse/model.gbdist"))
     assert lines[:2] == ["written by: gbdist 0.1.0", "file format: 1"]
