@@ -73,7 +73,8 @@ class XGBoost:
 
     def cv(self, train, trial):
         data = self.library.DMatrix(*read(train))  # Its cv refuses a QuantileDMatrix.
-        result = self.library.cv(self.shared | trial, data, self.rounds, FOLDS, stratified=True)
+        options = {"nfold": FOLDS, "stratified": True}
+        result = self.library.cv(self.shared | trial, data, self.rounds, **options)
         return result["test-logloss-mean"].iloc[-1]
 
 
@@ -88,14 +89,14 @@ class LightGBM:
         return self.shared | trial | {"num_leaves": 2 ** trial["max_depth"]}
 
     def search(self, train, valid, trials):
-        train = self.library.Dataset(*read(train), params={"feature_pre_filter": False})
-        sets = [self.library.Dataset(*read(valid), reference=train)]
+        train = self.library.Dataset(*read(train), params=self.shared)
+        sets = [self.library.Dataset(*read(valid), reference=train, params=self.shared)]
         fits = (self.library.train(self.params(t), train, self.rounds, sets) for t in trials)
         return min(fit.best_score["valid_0"]["binary_logloss"] for fit in fits)
 
     def cv(self, train, trial):
         data = self.library.Dataset(*read(train))
-        result = self.library.cv(self.params(trial), data, self.rounds, nfold=FOLDS, shuffle=False)
+        result = self.library.cv(self.params(trial), data, self.rounds, nfold=FOLDS)
         return result["valid binary_logloss-mean"][-1]
 
 

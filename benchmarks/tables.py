@@ -26,8 +26,8 @@ HEADINGS = {
 # A figure, its rivals, and the least that the best rival's figure should be over gbdist's.
 _XGBOOST = ("xgboost",)
 _MAIN_TARGETS = [
-    ("fit_s", _XGBOOST, 2.5),
-    ("fit_s", LIBRARIES[2:], 1.5),
+    ("fit_s", _XGBOOST, 3),
+    ("fit_s", LIBRARIES[2:], 2),
     ("log_loss", _XGBOOST, 1 / 1.005),
     ("memory_mb", _XGBOOST, 1),
     ("predict_ms", _XGBOOST, 2),

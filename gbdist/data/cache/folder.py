@@ -77,11 +77,12 @@ class FolderCache:
         return self.folder / f"{key_of(self.source)[:16]}-{slot}{ENTRY_SUFFIX}"
 
     def _remove_abandoned_drafts(self) -> None:
-        """A writer holds a lock on its draft, which ends with its process."""
+        """A writer locks its draft before the first byte, and the lock ends with its process."""
         for path in self.folder.glob(f"*{DRAFT_SUFFIX}"):
             with suppress(OSError), open(path, "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
+                if os.fstat(file.fileno()).st_size:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
 
 
 class _FileDraft:

@@ -16,6 +16,12 @@ struct Half {
   GBDIST_INLINE operator double() const { return from_half(bits); }
 };
 
+template <typename T>
+GBDIST_INLINE void set_missing(T& cell) {
+  cell = static_cast<T>(not_a_number());
+}
+GBDIST_INLINE void set_missing(Half& cell) { cell.bits = 0x7e00; }
+
 // Strides are in elements. `rows`, if not null, lists the source's rows to take. A cell that
 // equals `missing` or `also_missing` becomes NaN. Both are NaN if there is no such number.
 extern "C" __global__ void copy_cells(const SOURCE* source, i64 row_stride, i64 column_stride,
@@ -30,7 +36,7 @@ extern "C" __global__ void copy_cells(const SOURCE* source, i64 row_stride, i64 
     copy = static_cast<TARGET>(value);
     if (missing != missing) continue;
     const double number = static_cast<double>(value);
-    if (number == missing || number == also_missing) copy = static_cast<TARGET>(not_a_number());
+    if (number == missing || number == also_missing) set_missing(copy);
   }
 }
 

@@ -233,6 +233,17 @@ def test_a_kill_while_writing_leaves_the_old_bins(files, cache, reads):
     assert not list(cache.glob("*draft"))
 
 
+def test_a_draft_is_left_alone_even_before_its_writer_has_locked_it(cache):
+    cache.mkdir()
+    (cache / "new.gbdist-draft").touch()
+    store = folder_cache.FolderCache(cache, "source")
+    with store.draft("first", "key") as first:
+        first.zeros("bins", 10)
+        with store.draft("second", "key"):
+            first.commit(None, {})
+    assert store.get("first", "key") and (cache / "new.gbdist-draft").exists()
+
+
 @pytest.mark.parametrize("n_workers", [1, 2])
 def test_a_full_disk_or_a_bad_file_harms_no_cache(files, cache, monkeypatch, n_workers):
     def full(*_):
