@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse
 
 from gbdist.data.columns import (
     FLOATS,
@@ -68,7 +68,8 @@ def open_frame(X: Any) -> Frame | None:
 
 def open_records(X: Any, names: tuple[str, ...] | None) -> Frame | None:
     """A dict, or a list of dicts, as a frame of the columns `names`; None for anything else."""
-    records = [X] if isinstance(X, Mapping) else X
+    # SciPy's DOK format is a dict too.
+    records = [X] if isinstance(X, Mapping) and not issparse(X) else X
     if not (isinstance(records, list | tuple) and records and isinstance(records[0], Mapping)):
         return None
     if names is None:
